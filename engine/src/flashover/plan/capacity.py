@@ -1,0 +1,77 @@
+"""Divides what the weights leave among workspace, slots and pages. The tightest stage decides for all."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil
+
+from flashover.plan.layout import Capacity
+from flashover.plan.memory import Share, page_size
+from flashover.spec.config import ModelConfig
+from flashover.spec.errors import SettingsError
+from flashover.spec.settings import Settings
+
+_MOST_SLOTS = 64  # unless the user asks for more
+_SMALLEST_STEP, LARGEST_STEP = 256, 8192
+_CACHED_CONTEXTS = 8  # that pages are allocated for, beside those of the slots, where memory is plentiful
+_MOST_SNAPSHOTS = 4  # on the cards, where they may take a sixteenth of the room
+
+
+def least_capacity(
+    config: ModelConfig, settings: Settings, page: int, context: int = 1, slots: int = 1, step: int = _SMALLEST_STEP
+) -> Capacity:
+    """What the settings demand, with the given figures where they are silent. `page` is the largest stage's."""
+    size = page_size(config)
+    length, slots = settings.max_model_len or context, settings.max_num_seqs or slots
+    pages = max(ceil(length / size), (settings.kv_cache_memory_bytes or 0) // page)
+    step = settings.max_num_batched_tokens or max(step, slots)
+    return Capacity(slots + 1, pages + 1, size, length, step, settings.speculative_tokens or 0)
+
+
+def largest_capacity(config: ModelConfig, settings: Settings) -> Capacity:
+    """What the settings would get on cards with memory to spare, but with pages for only one sequence."""
+    return least_capacity(
+        config, replace(settings, kv_cache_memory_bytes=None), 1, config.positions, _MOST_SLOTS, LARGEST_STEP
+    )
+
+
+def choose_capacity(shares: Sequence[Share], budgets: Sequence[int], settings: Settings, step: int) -> Capacity:
+    """The least capacity must fit. `step` is the most tokens in a step that the cards would like."""
+    config, page = shares[0].census.config, largest_page(shares)
+    least = least_capacity(config, settings, page)
+    spare = [budget - sum(share.fixed.values()) for share, budget in zip(shares, budgets, strict=True)]
+
+    def crowds(tokens: int) -> bool:
+        wanted = replace(least, step_tokens=tokens)
+        return any(
+            share.workspace(tokens) > 0.4 * spare[index] or sum(share.usage(wanted).values()) > budgets[index]
+            for index, share in enumerate(shares)
+        )
+
+    while step > least.step_tokens and crowds(step):
+        step //= 2
+    step = settings.max_num_batched_tokens or max(step, least.step_tokens)
+    rooms = [(share, spare[index] - share.workspace(step)) for index, share in enumerate(shares)]
+
+    affordable = min(min(room // 3, room - least.pages * share.page) // share.slot for share, room in rooms)
+    slots = settings.max_num_seqs or max(1, min(_MOST_SLOTS, step, affordable - 1))
+    rooms = [(share, room - (slots + 1) * share.slot) for share, room in rooms]
+    snapshots = min(min(room // 16, room - least.pages * share.page) // share.snapshot for share, room in rooms)
+    snapshots = max(0, min(snapshots, _MOST_SNAPSHOTS)) if settings.enable_prefix_caching else 0
+    if settings.kv_cache_memory_bytes:
+        pages = settings.kv_cache_memory_bytes // page
+        if pages < ceil(least.max_model_len / least.page_size):
+            raise SettingsError(
+                f"--kv-cache-memory-bytes is too small for one sequence. Raise it to {(least.pages - 1) * page:,}"
+                + (", or lower --max-model-len." if settings.max_model_len else ".")
+            )
+    else:
+        fits = [(room - snapshots * share.snapshot) // share.page - 1 for share, room in rooms if share.page]
+        pages = min(fits, default=slots * config.positions)
+    length = settings.max_model_len or min(config.positions, pages * least.page_size)
+    cached = _CACHED_CONTEXTS if settings.enable_prefix_caching else 0
+    pages = min(pages, (slots + cached) * ceil(length / least.page_size))
+    return Capacity(slots + 1, pages + 1, least.page_size, length, step, least.drafts, snapshots)
+
+
+def largest_page(shares: Sequence[Share]) -> int:
+    return max(1, *(share.page for share in shares))

@@ -1,0 +1,84 @@
+"""A plan as plain data, with the memory and the speeds that follow from it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from flashover.plan import roofline, snapshots, tiers
+from flashover.plan.layout import Machine, Plan
+from flashover.plan.planner import share_of, with_speeds
+from flashover.spec.cards import CardType
+from flashover.spec.census import Census
+from flashover.spec.settings import Settings
+
+VERSION = 1
+PROMPT = 8192  # tokens in the prompt whose prefill is estimated
+_CONTEXT = 530 << 20  # what CUDA takes of a card for each process
+_IMPORTS = 1 << 30  # host memory that a rank has taken by the time it surveys
+
+
+def expected_machines(cards: Sequence[CardType], host_memory: int | None) -> list[Machine]:
+    """What the ranks of one idle node would find."""
+    host = (1 << 62 if host_memory is None else host_memory) - len(cards) * _IMPORTS
+    return [
+        Machine(
+            True,
+            card.memory,
+            card.memory - _CONTEXT,
+            max(0, host),
+            card.name,
+            card.bfloat16,
+            0,
+            card.bandwidth,
+            card.products,
+        )
+        for card in cards
+    ]
+
+
+def describe(census: Census, machines: Sequence[Machine], settings: Settings, plan: Plan) -> dict[str, Any]:
+    """Sizes are bytes, and rates are tokens a second. Time spent between cards is left out."""
+    stages, shares, decode, prefill, capacity = [], [], [], [], plan.capacity
+    settings = replace(settings, speculative_tokens=capacity.drafts)
+    for stage in plan.stages:
+        machine = with_speeds(machines[stage.ranks[0]])
+        share = share_of(census, machine, settings, len(stage.ranks), stage.layers)
+        memory = share.usage(capacity)
+        memory["runtime"] += machine.total - machine.free
+        shares.append(share)
+        plain = replace(share, drafts=0)
+        decode.append(roofline.decode_bytes(plain) / machine.bandwidth)
+        prefill.append(roofline.layer_operations(plain.config, PROMPT, share.width) / machine.products)
+        stages.append(
+            {
+                "first_layer": stage.first_layer,
+                "layers": stage.layer_count,
+                "ranks": list(stage.ranks),
+                "card": machine.name,
+                "dtype": stage.dtype,
+                "card_memory": machine.total,
+                "peak_memory": sum(memory.values()),
+                "memory": memory,
+            }
+        )
+    table = {
+        tier: sum(getattr(split, tier) * census.ple_tables[layer].row_bytes for layer, split in plan.tables.items())
+        for tier in ("device", "pinned", "file")
+    }
+    besides = sum(
+        tiers.host_besides_tables(census, machines, plan, node) + capacity.host_snapshots * snapshot
+        for node, snapshot in snapshots.node_bytes(plan, shares, machines).items()
+    )
+    return {
+        "version": VERSION,
+        "stages": stages,
+        "ple": table,
+        "host_memory": table["pinned"] + besides + len(machines) * _IMPORTS,
+        "context_tokens": (capacity.pages - 1) * capacity.page_size,
+        "max_model_len": capacity.max_model_len,
+        "max_num_seqs": capacity.slots - 1,
+        "max_num_batched_tokens": capacity.step_tokens,
+        "speculative_tokens": capacity.drafts,
+        "snapshots": {"device": capacity.snapshots, "host": capacity.host_snapshots},
+        "roofline": {"decode": 1 / sum(decode), "prefill": PROMPT / max(prefill)},
+    }

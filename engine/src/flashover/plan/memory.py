@@ -1,0 +1,106 @@
+"""What one rank's share of the model takes on its card."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+
+from flashover.plan import sizes
+from flashover.plan.depth import ROUND_TOKENS
+from flashover.plan.layout import Capacity, shard
+from flashover.spec.census import Census
+from flashover.spec.config import ModelConfig
+from flashover.spec.formats import item_size
+
+_BLOCKS_IN_A_PAGE = 16
+_LIBRARIES = 448 << 20  # kernel binaries, cuBLAS and the allocator's rounding
+_NCCL = 384 << 20
+_GRAPHS, _GRAPHS_A_LAYER = 128 << 20, 4 << 20
+
+
+def page_size(config: ModelConfig) -> int:
+    return _BLOCKS_IN_A_PAGE * config.attention.block
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a stage."""
+
+    census: Census
+    layers: range
+    width: int
+    dtype: str
+    gpu: bool
+    table_bytes: dict[int, int]  # PLE rows on the device, by layer
+    drafts: int = 0
+
+    @property
+    def last(self) -> bool:
+        return self.layers.stop == self.census.config.layers
+
+    @property
+    def drafting(self) -> bool:
+        return self.last and self.drafts > 0
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        """The geometry of only these layers, at this width, with the MTP layer as one more where it is held."""
+        config = shard(self.census.config, self.width)
+        ple = replace(config.ple, layers=tuple(layer for layer in config.ple.layers if layer in self.layers))
+        mixers = config.mixers[self.layers.start : self.layers.stop]
+        return replace(config, mixers=(*mixers, "attention") if self.drafting else mixers, ple=ple)
+
+    @property
+    def itemsize(self) -> int:
+        return item_size(self.dtype)
+
+    @property
+    def dense_parameters(self) -> int:
+        head, fusion = sizes.head_parameters(self.config, self.width), sizes.fusion_parameters(self.config)
+        return sizes.layer_parameters(self.config) + self.last * head + self.drafting * fusion
+
+    @cached_property
+    def expert_bytes(self) -> int:
+        """One routed expert of each layer."""
+        formats = Counter(map(self.census.formats_of, range(self.layers.start, self.layers.stop + self.drafting)))
+        return sum(count * sizes.expert_bytes(self.config, each, self.itemsize) for each, count in formats.items())
+
+    @cached_property
+    def slot(self) -> int:
+        return sizes.slot_bytes(self.config, self.itemsize, self.drafts)
+
+    @cached_property
+    def snapshot(self) -> int:
+        return sizes.snapshot_bytes(self.config, self.itemsize, self.drafts)
+
+    @cached_property
+    def page(self) -> int:
+        return page_size(self.config) * sizes.token_bytes(self.config, self.itemsize)
+
+    @cached_property
+    def fixed(self) -> dict[str, int]:
+        """What no setting of the capacity changes."""
+        experts = self.expert_bytes * ceil(self.config.experts.count / self.width)
+        alone = self.width == 1 and len(self.layers) == self.census.config.layers
+        graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (2 if self.drafts else 1)
+        round_logits = self.drafting * 8 * ROUND_TOKENS * self.config.vocabulary  # as computed, and as penalised
+        return {
+            "weights": self.dense_parameters * self.itemsize + experts,
+            "ple": sum(self.table_bytes.get(layer, 0) for layer in self.config.ple.layers),
+            "graphs": self.gpu * (graphs + round_logits),
+            "runtime": self.gpu * (_LIBRARIES + (0 if alone else _NCCL)),
+        }
+
+    def workspace(self, tokens: int) -> int:
+        config = self.config
+        sums = 2 if self.width > 1 else 0
+        in_transit = 2 * config.streams if len(self.layers) < self.census.config.layers else 0
+        return sizes.workspace_bytes(config, tokens, self.dtype) + tokens * (sums + in_transit) * config.hidden * 4
+
+    def usage(self, capacity: Capacity) -> dict[str, int]:
+        """Bytes at the peak, apart from the process's context."""
+        return self.fixed | {
+            "state": capacity.slots * self.slot + capacity.snapshots * self.snapshot,
+            "pages": capacity.pages * self.page,
+            "workspace": self.workspace(capacity.step_tokens),
+        }

@@ -1,0 +1,197 @@
+"""Turns a checkpoint's census, the cards and the settings into a plan. `serve` and `plan` both call it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from math import inf
+from typing import Any
+
+from flashover.plan import roofline, snapshots, tiers
+from flashover.plan.capacity import LARGEST_STEP, choose_capacity, largest_page, least_capacity
+from flashover.plan.depth import DEFAULT_DRAFTS
+from flashover.plan.layout import Machine, Plan, StagePlan
+from flashover.plan.memory import Share
+from flashover.plan.sizes import gib
+from flashover.plan.stages import Ranks, deal_layers, groupings, listed_layers, stages_asked
+from flashover.spec.cards import recognise
+from flashover.spec.census import Census
+from flashover.spec.errors import CheckpointError, SettingsError
+from flashover.spec.formats import NVFP4, ExpertFormats
+from flashover.spec.settings import Settings
+
+_MORE_CARDS = 15  # how many to try adding, when nothing fits
+_GROWS_WITH = {
+    "max_model_len": lambda capacity: capacity.max_model_len,
+    "max_num_seqs": lambda capacity: capacity.slots - 1,
+    "max_num_batched_tokens": lambda capacity: capacity.step_tokens,
+    "kv_cache_memory_bytes": None,
+    "gpu_memory_utilization": None,
+    "ple_device_memory": None,
+    "stage_layers": None,
+    "speculative_tokens": lambda capacity: capacity.drafts,
+}
+
+
+class _Shortfall(SettingsError):
+    """The cards are too small. `plan` adds what would fit."""
+
+
+def ranks_wanted(census: Census, card_sizes: Sequence[int], settings: Settings) -> int:
+    """One node's ranks: what the flags say, or else every card, unless the model leaves most of one free."""
+    widths, stages = settings.tensor_parallel_size, stages_asked(settings)
+    if widths is not None or stages is not None:
+        return sum(widths) if isinstance(widths, tuple) else (widths or 1) * (stages or 1)
+    weights = Share(census, range(census.config.layers), 1, "float16", True, {}).fixed["weights"]
+    return len(card_sizes) if card_sizes and weights > card_sizes[0] / 4 else 1
+
+
+def plan(census: Census, machines: Sequence[Machine], settings: Settings) -> Plan:
+    """Use every machine and fill in whatever the settings leave open, or say what is missing and what would fit."""
+    if (settings.max_model_len or 0) > census.config.positions:
+        raise SettingsError(
+            f"--max-model-len is {settings.max_model_len:,}, but the model has {census.config.positions:,} positions. "
+            "Lower it, or raise max_position_embeddings (with YaRN) through --hf-overrides."
+        )
+    machines = [with_speeds(machine) for machine in machines]
+    try:
+        return first_fit(census, machines, settings)
+    except _Shortfall as short:
+        changes = list(_remedies(census, machines, settings))
+        remedy = f"It would fit with {', or with '.join(changes)}." if changes else "Use cards with more memory."
+        raise SettingsError(f"{short} {remedy}") from None
+
+
+def drafts_to_try(census: Census, settings: Settings) -> tuple[int, ...]:
+    """Speculation that nobody asked for gives way, if the MTP layer is what does not fit."""
+    asked = settings.speculative_tokens
+    if asked != 0 and census.mtp_fault:
+        raise CheckpointError(f"{census.mtp_fault} To serve without the MTP layer, pass --speculative-tokens 0.")
+    if asked and not census.mtp:
+        raise SettingsError("This checkpoint has no MTP layer to draft with. Leave --speculative-tokens out.")
+    return (DEFAULT_DRAFTS, 0) if asked is None and census.mtp else (asked or 0,)
+
+
+def with_speeds(machine: Machine) -> Machine:
+    """A card that the catalogue lacks is taken for a middling one."""
+    if machine.bandwidth:
+        return machine
+    card = recognise(machine.name, machine.total)
+    return replace(machine, bandwidth=card.bandwidth if card else 1e12, products=card.products if card else 150e12)
+
+
+def share_of(census: Census, machine: Machine, settings: Settings, width: int, layers: range) -> Share:
+    on_device = {
+        layer: rows * census.ple_tables[layer].row_bytes for layer, rows in tiers.device_rows(census, settings).items()
+    }
+    dtype = choose_dtype(census, machine, settings)
+    return Share(census, layers, width, dtype, machine.gpu, on_device, settings.speculative_tokens or 0)
+
+
+def first_fit(census: Census, machines: Sequence[Machine], settings: Settings) -> Plan:
+    """`plan`, for machines that have their speeds, without its slow search for remedies."""
+    shortfalls = []
+    for drafts in drafts_to_try(census, settings):
+        for groups in groupings(census.config, machines, settings):
+            try:
+                return _fit(census, machines, replace(settings, speculative_tokens=drafts), groups)
+            except _Shortfall as short:
+                shortfalls.append(short)
+    raise shortfalls[-1]
+
+
+def _fit(census: Census, machines: Sequence[Machine], settings: Settings, groups: list[Ranks]) -> Plan:
+    """Balance the stages by time, among the divisions that leave room for the longest context."""
+    config = census.config
+    budgets = [min(_budget(census, machines, rank, settings) for rank in ranks) for ranks in groups]
+
+    @cache
+    def share(stage: int, layers: range) -> Share:
+        return share_of(census, machines[groups[stage][0]], settings, len(groups[stage]), layers)
+
+    def fill(stage: int, layers: range, wish: tuple[int, ...] = ()) -> float:
+        own = share(stage, layers)
+        return sum(own.usage(least_capacity(config, settings, largest_page([own]), *wish)).values()) / budgets[stage]
+
+    def seconds(stage: int, layers: range, wish: tuple[int, ...]) -> float:
+        if fill(stage, layers, wish) > 1:
+            return inf
+        return roofline.decode_bytes(share(stage, layers)) / machines[groups[stage][0]].bandwidth
+
+    if settings.stage_layers:
+        runs = listed_layers(settings.stage_layers)
+    else:
+        # Each wish is a context, a number of slots and a step. The last asks for nothing.
+        for wish in (*((config.positions >> halvings, 8, 2048) for halvings in range(6)), ()):
+            runs = deal_layers(config.layers, len(groups), partial(seconds, wish=wish))
+            if all(fill(stage, run, wish) <= 1 for stage, run in enumerate(runs)):
+                break
+        else:
+            runs = deal_layers(config.layers, len(groups), fill)
+
+    shares = [share(stage, run) for stage, run in enumerate(runs)]
+    least = least_capacity(config, settings, largest_page(shares))
+    stage = max(range(len(groups)), key=lambda stage: sum(shares[stage].usage(least).values()) - budgets[stage])
+    usage = shares[stage].usage(least)
+    if (missing := sum(usage.values()) - budgets[stage]) > 0:
+        parts = ", ".join(f"{gib(size)} of {name}" for name, size in usage.items() if size >= 10 << 20)
+        raise _Shortfall(
+            f"The model does not fit: rank {groups[stage][0]} ({machines[groups[stage][0]].name}) would need "
+            f"{gib(missing)} more than the {gib(budgets[stage])} that it may use, for {parts}."
+        )
+    stages = [
+        StagePlan(run.start, len(run), ranks, own.dtype) for run, ranks, own in zip(runs, groups, shares, strict=True)
+    ]
+    capacity = choose_capacity(shares, budgets, settings, _step_tokens(machines, len(stages)))
+    found = Plan(tuple(stages), capacity, {})
+    found = replace(found, tables=tiers.split_tables(census, machines, found, settings))
+    on_host = snapshots.on_host(found, shares, machines, settings)
+    return replace(found, capacity=replace(capacity, host_snapshots=on_host))
+
+
+def _remedies(census: Census, machines: Sequence[Machine], settings: Settings) -> Iterator[str]:
+    """Yield single changes, each found by planning again."""
+    for name, reached in _GROWS_WITH.items():
+        if getattr(settings, name) is not None:
+            with suppress(SettingsError):
+                unset: dict[str, Any] = {name: None}
+                flag, found = f"--{name.replace('_', '-')}", first_fit(census, machines, replace(settings, **unset))
+                yield f"{flag} {reached(found.capacity)}" if reached else f"no {flag}"
+    free = replace(settings, tensor_parallel_size=None, pipeline_parallel_size=None, stage_layers=None)
+    for more in range(free == settings, _MORE_CARDS + 1) if machines[0].gpu and ":" not in settings.device else ():
+        with suppress(SettingsError):
+            first_fit(census, [*machines, *[machines[-1]] * more], free)
+            yield f"{more} more {machines[-1].name}" if more else "the parallel sizes left out"
+            break
+    if any(formats.gate_up.kind in ("dense", "fp8") for formats in census.experts):
+        with suppress(SettingsError):
+            first_fit(replace(census, experts=(ExpertFormats(NVFP4, NVFP4),) * len(census.experts)), machines, settings)
+            yield "a checkpoint whose experts are NVFP4"
+
+
+def _budget(census: Census, machines: Sequence[Machine], rank: int, settings: Settings) -> int:
+    machine = machines[rank]
+    neighbours = sum(other.node == machine.node for other in machines)
+    if not machine.gpu:
+        tables = census.embedding.bytes + sum(table.bytes for table in census.ple_tables.values())
+        return max(1, (machine.free - (tables if tables < machine.free else 0)) * 3 // 4 // neighbours)
+    allowed = min(machine.free, int(machine.total * (settings.gpu_memory_utilization or 1.0)))
+    return max(1, allowed // (neighbours if ":" in settings.device else 1))  # a named card is shared by its ranks
+
+
+def choose_dtype(census: Census, machine: Machine, settings: Settings) -> str:
+    if settings.dtype == "bfloat16" and not machine.bfloat16:
+        raise SettingsError(f"{machine.name} has no bfloat16. Pass --dtype float16, or leave the flag out.")
+    if settings.dtype != "auto":
+        return settings.dtype
+    if not machine.gpu:
+        return "float32"
+    wide = machine.bfloat16 and census.config.dtype != "float16" and settings.kernels != "v100"
+    return "bfloat16" if wide else "float16"
+
+
+def _step_tokens(machines: Sequence[Machine], stages: int) -> int:
+    """Larger steps fill the experts' tiles. Smaller ones suit slow cards, and let one prompt keep every stage busy."""
+    if not machines[0].gpu:
+        return 512
+    return 2048 if stages > 1 else LARGEST_STEP if machines[0].products >= 300e12 else 4096

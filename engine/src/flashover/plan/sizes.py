@@ -1,0 +1,122 @@
+"""The bytes that each part of a model takes on the device. `itemsize` is that of the activations."""
+
+from math import ceil
+
+from flashover.spec.config import DeltaNetConfig, ModelConfig
+from flashover.spec.formats import ExpertFormats, Format, item_size
+
+SCORES_AT_ONCE = 1 << 26  # index scores that a prefill step holds at a time
+
+
+def ring_length(reach: int, drafts: int = 0) -> int:
+    """A ring holds the `reach` values before a token, the token's own and those of its drafts.
+
+    One kernel can therefore read and write it, and a rejected draft overwrites nothing that is still needed.
+    """
+    return 1 << (reach + drafts).bit_length()
+
+
+def correction_width(config: DeltaNetConfig) -> int:
+    """A token's deferred update of one head: its key, its correction and its decay, padded to 16 bytes."""
+    return config.key_width + config.value_width + 4
+
+
+def layer_parameters(config: ModelConfig) -> int:
+    """The layers' matrices that every token reads."""
+    hidden, wide = config.hidden, config.streams * config.hidden
+    delta, attention, experts = config.deltanet, config.attention, config.experts
+    mixers = {
+        "deltanet": delta.channels + 2 * delta.values + 2 * delta.value_heads,
+        "attention": (3 * attention.heads + 2 * attention.key_heads) * attention.width
+        + (attention.index_heads + 1) * attention.index_width,
+    }
+    reads = 2 * wide * (2 * config.stream_rank + config.streams)
+    layer = reads + hidden * (experts.count + 3 * experts.shared_width + 1)
+    ple = len(config.ple.layers) * config.ple.width * (wide + hidden)
+    return sum(layer + hidden * mixers[mixer] for mixer in config.mixers) + ple
+
+
+def head_parameters(config: ModelConfig, width: int = 1) -> int:
+    """The last hyper-connection and one rank's rows of the output head. The input embedding stays on the host."""
+    return (2 * config.streams * config.stream_rank + ceil(config.vocabulary / width)) * config.hidden
+
+
+def fusion_parameters(config: ModelConfig) -> int:
+    """What the MTP layer has besides a layer's own matrices: two projections and a last hyper-connection."""
+    return 2 * (config.hidden + config.streams * config.stream_rank) * config.hidden
+
+
+def expert_bytes(config: ModelConfig, formats: ExpertFormats, itemsize: int) -> int:
+    """One routed expert."""
+    hidden, width = config.hidden, config.experts.width
+    gate = _matrix_bytes(formats.gate_up, width, hidden, itemsize)
+    return 2 * gate + _matrix_bytes(formats.down, hidden, width, itemsize)
+
+
+def token_bytes(config: ModelConfig, itemsize: int) -> int:
+    """The keys, values and share of an index key that each token of context keeps."""
+    attention = config.attention
+    each = 2 * attention.key_heads * attention.width + ceil(attention.index_width / attention.block)
+    return config.mixers.count("attention") * each * itemsize
+
+
+def memory_bytes(config: ModelConfig) -> int:
+    """One sequence's DeltaNet matrices, which are float32."""
+    return config.mixers.count("deltanet") * config.deltanet.values * config.deltanet.key_width * 4
+
+
+def snapshot_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
+    """All that a sequence keeps outside its pages, and that its tokens alone cannot give back."""
+    delta, attention = config.deltanet, config.attention
+    rings = (
+        config.mixers.count("deltanet") * ring_length(delta.taps - 1, drafts) * delta.channels
+        + config.mixers.count("attention") * ring_length(attention.block - 1, drafts) * attention.index_width
+        + len(config.ple.layers) * ring_length(config.ple.reach, drafts) * config.streams * config.hidden
+    )
+    last_streams = 4 * config.streams * config.hidden if drafts else 0
+    return memory_bytes(config) + rings * itemsize + last_streams
+
+
+def slot_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
+    history = 4 * config.positions
+    sampling = 32 * config.vocabulary  # the tokens seen, their biases and masks, and both lanes' float32 logits
+    heads = config.mixers.count("deltanet") * config.deltanet.value_heads
+    corrections = 4 * (drafts + 1) * heads * correction_width(config.deltanet) if drafts else 0
+    return snapshot_bytes(config, itemsize, drafts) + history + sampling + corrections
+
+
+def workspace_bytes(config: ModelConfig, tokens: int, dtype: str) -> int:
+    """An upper bound on the tensors that are alive at once during a step."""
+    itemsize, hidden, delta, attention = item_size(dtype), config.hidden, config.deltanet, config.attention
+    parts = (config.experts.active + 1) * hidden * (2 if dtype == "bfloat16" else 4)
+    largest_block = max(
+        (2 * delta.channels + 3 * delta.values + 130 * delta.value_heads) * itemsize,
+        (4 * attention.heads + 2 * attention.key_heads) * attention.width * itemsize + 4 * attention.blocks,
+        (2 * config.streams + 2) * hidden * itemsize,
+        parts + config.experts.active * config.experts.width * itemsize + 4 * config.experts.count,
+    )
+    streams = config.streams * hidden * (4 + itemsize)
+    scores = 4 * min(SCORES_AT_ONCE, tokens * config.positions // attention.block)
+    return tokens * (streams + parts + largest_block) + scores
+
+
+def gib(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB"
+
+
+def in_units(count: int) -> str:
+    """In the largest unit that the count reaches."""
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >= 1 << power:
+            return f"{count / (1 << power):.1f} {unit}"
+    return f"{count} B"
+
+
+def _matrix_bytes(form: Format, rows: int, columns: int, itemsize: int) -> int:
+    scales = ceil(rows / form.block[0]) * ceil(columns / form.block[1])
+    return {
+        "dense": rows * columns * itemsize,
+        "fp8": rows * columns + 4 * scales,
+        "nvfp4": rows * columns // 2 + scales + 4,
+        "int4": rows * columns // 2 + (itemsize + 1) * scales,
+    }[form.kind]

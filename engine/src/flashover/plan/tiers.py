@@ -1,0 +1,62 @@
+"""Where the rows of the PLE tables live."""
+
+from collections.abc import Sequence
+
+from flashover.plan.layout import Machine, Plan, TableSplit
+from flashover.plan.sizes import gib
+from flashover.spec.census import Census
+from flashover.spec.errors import SettingsError
+from flashover.spec.settings import Settings
+
+_GPU_PROCESS, _CPU_PROCESS = 1536 << 20, 64 << 20  # host memory that a rank still takes after it has surveyed
+
+
+def device_rows(census: Census, settings: Settings) -> dict[int, int]:
+    """None by default: the GPU reads pinned rows almost as fast, and its memory is worth more as pages."""
+    return _deal(
+        census, {layer: table.rows for layer, table in census.ple_tables.items()}, settings.ple_device_memory or 0
+    )
+
+
+def split_tables(census: Census, machines: Sequence[Machine], plan: Plan, settings: Settings) -> dict[int, TableSplit]:
+    """By default a node pins all its rows or none. Cached pages of the files keep the rows that text really uses."""
+    on_device = device_rows(census, settings)
+    splits: dict[int, TableSplit] = {}
+    for node, host_free in {machine.node: machine.host_free for machine in machines}.items():
+        layers = [layer for stage in plan.stages if machines[stage.ranks[0]].node == node for layer in stage.layers]
+        rest = {layer: table.rows - on_device[layer] for layer, table in census.ple_tables.items() if layer in layers}
+        others = host_besides_tables(census, machines, plan, node)
+        allowed = settings.ple_host_memory
+        if allowed is None:
+            whole = _bytes(census, rest)
+            allowed = whole if whole + others <= host_free else 0
+        pinned = _deal(census, rest, allowed)
+        if (needed := _bytes(census, pinned) + others) > host_free:
+            remedy = (
+                f"Lower --ple-host-memory to {(host_free - others) >> 20}Mi, free" if host_free > others else "Free"
+            )
+            raise SettingsError(
+                f"Node {node} needs {gib(needed)} of host memory, and {gib(host_free)} is available. "
+                f"{remedy} some memory, or raise the container's limit."
+            )
+        splits |= {layer: TableSplit(on_device[layer], pinned[layer], rest[layer] - pinned[layer]) for layer in rest}
+    return splits
+
+
+def host_besides_tables(census: Census, machines: Sequence[Machine], plan: Plan, node: int) -> int:
+    processes = sum(_GPU_PROCESS if machine.gpu else _CPU_PROCESS for machine in machines if machine.node == node)
+    embedding = sum(plan.embeds(stage) for stage in plan.stages if machines[stage.ranks[0]].node == node)
+    return processes + embedding * census.embedding.bytes
+
+
+def _deal(census: Census, rows: dict[int, int], budget: int) -> dict[int, int]:
+    dealt = {}
+    for layer, count in rows.items():
+        row = census.ple_tables[layer].row_bytes
+        dealt[layer] = min(count, budget // row)
+        budget -= dealt[layer] * row
+    return dealt
+
+
+def _bytes(census: Census, rows: dict[int, int]) -> int:
+    return sum(count * census.ple_tables[layer].row_bytes for layer, count in rows.items())

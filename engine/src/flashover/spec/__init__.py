@@ -1,0 +1,1 @@
+"""What a model and a deployment are. Nothing here imports torch."""

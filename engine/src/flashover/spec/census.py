@@ -1,0 +1,21 @@
+"""All that planning needs to know of a checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from flashover.spec.config import ModelConfig
+from flashover.spec.formats import ExpertFormats, TableShape
+
+
+@dataclass(frozen=True)
+class Census:
+    config: ModelConfig
+    experts: tuple[ExpertFormats, ...]  # one for each layer
+    embedding: TableShape
+    ple_tables: Mapping[int, TableShape]  # by layer
+    mtp: ExpertFormats | None = None  # of the MTP layer, if the checkpoint has a whole one
+    mtp_fault: str = ""  # what is wrong with it, if it has another
+
+    def formats_of(self, layer: int) -> ExpertFormats:
+        """The MTP layer counts as the one after the last."""
+        return self.mtp if self.mtp and layer == self.config.layers else self.experts[layer]

@@ -1,0 +1,21 @@
+"""Errors whose message is written for the person who can act on it, and is shown without a traceback."""
+
+
+class FlashoverError(Exception):
+    """The base of every error that Flashover raises on purpose."""
+
+
+class CheckpointError(FlashoverError):
+    """The checkpoint is missing, damaged, or not a model that Flashover serves."""
+
+
+class SettingsError(FlashoverError, ValueError):
+    """A setting is invalid, or does not suit this machine."""
+
+
+class InvalidRequest(FlashoverError, ValueError):
+    """The request cannot be served as it stands. Over HTTP this is a 400."""
+
+
+class EngineError(FlashoverError):
+    """The engine failed, or failed this request."""

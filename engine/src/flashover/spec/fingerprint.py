@@ -1,0 +1,25 @@
+"""Tells whether two hosts hold the same checkpoint, wherever each keeps it."""
+
+import hashlib
+import json
+
+from flashover.spec.checkpoint import Checkpoint
+from flashover.spec.files import Folder
+
+_SAMPLED = 1 << 25  # bytes of tensors in all, which tell two fine-tunes of one model apart
+_PIECES = 16  # in each file
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """A digest of the configuration, every header, and evenly spaced samples of the tensors."""
+    digest = hashlib.sha256(json.dumps(checkpoint.raw_config, sort_keys=True, default=str).encode())
+    if checkpoint.folder is None or checkpoint.inventory is None:
+        digest.update(checkpoint.location.encode())
+    else:
+        folder, files = Folder(checkpoint.folder), checkpoint.inventory.files
+        for name, size in sorted(files.items()):
+            header, stride = (folder.size(name) or 0) - size, size // _PIECES + 1
+            digest.update(folder.read(name, 0, header))
+            for start in range(header, header + size, stride):
+                digest.update(folder.read(name, start, min(stride, _SAMPLED // _PIECES // len(files))))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,129 @@
+"""Accounts for every tensor of a checkpoint: the model claims it, it is safe to skip, or the checkpoint is refused."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from flashover.spec.census import Census
+from flashover.spec.config import ModelConfig
+from flashover.spec.errors import CheckpointError
+from flashover.spec.files import Files
+from flashover.spec.formats import ExpertFormats
+from flashover.spec.headers import Stored, read_headers
+from flashover.spec.layouts import has_weight
+from flashover.spec.ledger import FLOATS, Ledger
+from flashover.spec.ngram_hash import ngram_hashes
+from flashover.spec.quantisation_json import Declared, parse_quantisation
+from flashover.spec.shapes import EMBEDDING, HASH_CONSTANTS, HEAD, MTP, Shapes, dense_shapes, mtp_shapes, ple_table
+from flashover.spec.stacks import Stack, claim_experts, claim_linear
+from flashover.spec.tables import Table, claim_embedding, claim_ple_table
+
+_MTP = (f"{MTP}.", f"model.{MTP}.")
+# Scales for quantised activations and keys, which stay in 16 bits here, and values that the configuration repeats.
+_UNUSED = (
+    *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".output_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point", ".prob_scale"),
+    *(".weight_shape", ".inv_freq"),
+)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Where each weight is. Names leave out `model.` or `model.language_model.`."""
+
+    plain: dict[str, Stored]  # norms, convolutions, biases of the decay, and the constants of PLE's hash
+    linears: dict[str, Stack]  # without the head, when that is tied to the embedding
+    experts: tuple[dict[str, Stack], ...]  # by layer and projection; the MTP layer, if it is whole, is the last
+    tables: dict[str, Table]
+    skipped: dict[str, int]  # bytes of "vision", "mtp", "further layers" and "unused", where there are any
+    files: dict[str, int]  # bytes of tensors in each
+    tensors: int
+    mtp_fault: str
+
+    def census(self, config: ModelConfig) -> Census:
+        formats = tuple(
+            ExpertFormats(layer["gate_proj"].layout.format, layer["down_proj"].layout.format) for layer in self.experts
+        )
+        return Census(
+            config=config,
+            experts=formats[: config.layers],
+            embedding=self.tables[EMBEDDING].shape,
+            ple_tables={layer: self.tables[ple_table(layer)].shape for layer in config.ple.layers},
+            mtp=formats[-1] if len(formats) > config.layers else None,
+            mtp_fault=self.mtp_fault,
+        )
+
+
+def take_inventory(files: Files, raw: dict[str, Any], config: ModelConfig, cut: range, skim: bool) -> Inventory:
+    """`cut` holds the layers that an override took off the end. A skimmed inventory serves only for its census."""
+    declared = parse_quantisation(raw)
+    tensors, sizes = read_headers(files, skim)
+    ledger, count = Ledger(tensors), len(tensors)
+    wrapped = any(name.startswith("model.language_model.") for name in tensors)
+    prefix = "model.language_model." if wrapped else "model."
+    tables = {EMBEDDING: claim_embedding(ledger, prefix + EMBEDDING, config.vocabulary, config.hidden)}
+    shapes = dense_shapes(config)
+    if config.tied_embedding and not has_weight(ledger, "lm_head"):
+        del shapes[HEAD]
+    plain, linears = _claim_dense(ledger, prefix, shapes, declared)
+    experts = tuple(
+        claim_experts(ledger, f"{prefix}layers.{layer}.mlp.experts", config, declared, skim)
+        for layer in range(config.layers)
+    )
+    for layer, expected in ngram_hashes(raw, config).items():
+        tables[ple_table(layer)] = claim_ple_table(ledger, prefix + ple_table(layer), expected, config.ple.row_width)
+    fault, own = "", {name: tensor for name, tensor in ledger.unclaimed.items() if name.startswith(_MTP)}
+    if layer_name := next((name for name in own if f"{MTP}.layers." in name), None):
+        # A faulty MTP layer stops only a start that would use it, so it is claimed whole or not at all.
+        trial, outer = Ledger(own.copy()), layer_name.partition(MTP)[0]
+        try:
+            more_plain, more_linears = _claim_dense(trial, outer, mtp_shapes(config), declared)
+            experts += (claim_experts(trial, f"{outer}{MTP}.layers.0.mlp.experts", config, declared, skim),)
+        except CheckpointError as error:
+            if skim:
+                raise
+            fault = str(error)
+        else:
+            plain, linears = plain | more_plain, linears | more_linears
+            for name in own.keys() - trial.unclaimed.keys():
+                del ledger.unclaimed[name]
+    skipped = {} if skim else _skip_the_rest(ledger.unclaimed, tuple(f"{prefix}layers.{layer}." for layer in cut))
+    return Inventory(plain, linears, experts, tables, skipped, sizes, count, fault)
+
+
+def _claim_dense(
+    ledger: Ledger, prefix: str, shapes: Shapes, declared: Declared
+) -> tuple[dict[str, Stored], dict[str, Stack]]:
+    plain, linears = {}, {}
+    for name, shape in shapes.items():
+        stored_as = name if name == HEAD else prefix + name
+        if len(shape) == 2:
+            linears[name] = claim_linear(ledger, stored_as.removesuffix(".weight"), shape, declared)
+        else:
+            plain[name] = ledger.take(stored_as, ("I64",) if name.endswith(HASH_CONSTANTS) else FLOATS, shape)
+    return plain, linears
+
+
+def _skip_the_rest(unclaimed: dict[str, Stored], cut_layers: tuple[str, ...]) -> dict[str, int]:
+    skipped: Counter[str] = Counter()
+    unexpected = []
+    for name, tensor in unclaimed.items():
+        if name.startswith(_MTP):
+            skipped["mtp"] += tensor.bytes
+        elif name.startswith(("model.visual.", "visual.")):
+            skipped["vision"] += tensor.bytes
+        elif name.startswith(cut_layers):
+            skipped["further layers"] += tensor.bytes
+        elif name.endswith(_UNUSED):
+            skipped["unused"] += tensor.bytes
+        else:
+            unexpected.append(name)
+    if unexpected:
+        name = min(unexpected)
+        others = f" and {len(unexpected) - 1:,} more" if len(unexpected) > 1 else ""
+        raise CheckpointError(
+            f"The model in config.json has no place for the tensor {name} (in {unclaimed[name].file}){others}, "
+            "and skipping weights could change its answers. Check that config.json belongs to these weights. "
+            "To serve fewer layers, lower num_hidden_layers with --hf-overrides instead of in the file."
+        )
+    return dict(skipped)

@@ -1,0 +1,155 @@
+"""Recognises how one linear module is stored, from the names, types and shapes of its tensors."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from flashover.spec.errors import CheckpointError
+from flashover.spec.formats import DENSE, NVFP4, Format
+from flashover.spec.ledger import FLOATS, Ledger, mismatch, missing
+from flashover.spec.quantisation_json import Declared
+
+Spelling = Literal["plain", "fp8", "modelopt nvfp4", "compressed-tensors nvfp4", "compressed-tensors int4", "autoawq"]
+Pair = tuple[int, int]
+
+_FOREIGN_PARTS = {
+    "g_idx": "GPTQ",
+    "weight_g_idx": "INT4 with reordered groups (act-order)",
+    "pre_quant_scale": "ModelOpt's AWQ, which rescales activations",
+    "weight.absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+    "biases": "MLX",
+    "trellis": "EXL3",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    spelling: Spelling
+    format: Format
+    parts: tuple[str, ...]  # the tensors under the module that hold its value: codes, then scales, then the rest
+
+
+def recognise(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
+    """Return the layout of the weight [out, in] under `module`, having checked each of its tensors."""
+    for part, name in _FOREIGN_PARTS.items():
+        if f"{module}.{part}" in ledger:
+            raise unknown_format(f"{module}.{part}", name)
+    if f"{module}.qweight" in ledger:
+        return _autoawq(ledger, module, shape, declared)
+    if packed := ledger.unclaimed.get(f"{module}.weight_packed"):
+        if packed.dtype == "I32":
+            return _compressed_int4(ledger, module, shape, declared)
+        return _nvfp4(ledger, module, shape, "compressed-tensors nvfp4", "weight_packed", "weight_global_scale")
+    weight = ledger.unclaimed.get(f"{module}.weight")
+    if weight is None:
+        raise missing(f"{module}.{_likely_codes(ledger, module)}")
+    if weight.dtype in FLOATS:
+        ledger.look(f"{module}.weight", FLOATS, shape)
+        return Layout("plain", DENSE, ("weight",))
+    if weight.dtype == "F8_E4M3":
+        return _fp8(ledger, module, shape, declared)
+    if weight.dtype == "U8":
+        return _nvfp4(ledger, module, shape, "modelopt nvfp4", "weight", "weight_scale_2")
+    raise unknown_format(f"{module}.weight", weight.describe())
+
+
+def has_weight(ledger: Ledger, module: str) -> bool:
+    return any(f"{module}.{codes}" in ledger for codes in ("weight", "weight_packed", "qweight"))
+
+
+def unknown_format(name: str, found: str) -> CheckpointError:
+    return CheckpointError(
+        f"The tensor {name} is in an unknown format: {found}. Use a checkpoint in BF16, FP8 (e4m3), NVFP4, "
+        "or 4-bit AWQ as AutoAWQ or compressed-tensors writes it."
+    )
+
+
+def _likely_codes(ledger: Ledger, module: str) -> str:
+    if f"{module}.qzeros" in ledger:
+        return "qweight"
+    compressed = f"{module}.weight_shape" in ledger or f"{module}.weight_global_scale" in ledger
+    return "weight_packed" if compressed else "weight"
+
+
+def _fp8(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
+    ledger.look(f"{module}.weight", ("F8_E4M3",), shape)
+    part = "weight_scale" if f"{module}.weight_scale" in ledger else "weight_scale_inv"
+    name = f"{module}.{part}"
+    if name not in ledger:
+        raise missing(name, ", and so is weight_scale, so the FP8 weight beside it has no scale")
+    scale = ledger.unclaimed[name]
+    if scale.dtype not in FLOATS:
+        raise unknown_format(name, f"FP8 with {scale.dtype} scales, as in MXFP8")
+    match scale.shape:
+        case () | (1,):
+            grid = 1, 1
+        case (rows,) if rows == shape[0]:
+            grid = rows, 1
+        case (rows, columns) | (rows, 1, columns, 1):
+            grid = rows, columns
+        case _:
+            grid = 0, 0
+    return Layout("fp8", Format("fp8", _block(ledger, name, shape, grid, declared)), ("weight", part))
+
+
+def _nvfp4(ledger: Ledger, module: str, shape: Pair, spelling: Spelling, codes: str, factor: str) -> Layout:
+    rows, columns = shape
+    scale = ledger.unclaimed.get(f"{module}.weight_scale")
+    if scale is not None and scale.dtype != "F8_E4M3":
+        hint = ", as in MXFP4" if scale.dtype in ("U8", "F8_E8M0") else ""
+        raise unknown_format(f"{module}.weight_scale", f"packed bytes with {scale.dtype} scales{hint}")
+    if columns % 16:
+        raise unknown_format(f"{module}.{codes}", f"NVFP4 over {columns} columns, which is not a multiple of 16")
+    ledger.look(f"{module}.{codes}", ("U8",), (rows, columns // 2))
+    ledger.look(f"{module}.weight_scale", ("F8_E4M3",), (rows, columns // 16))
+    overall = ledger.look(f"{module}.{factor}", FLOATS)
+    if math.prod(overall.shape) != 1:
+        raise mismatch(f"{module}.{factor}", overall, "one number")
+    return Layout(spelling, NVFP4, (codes, "weight_scale", factor))
+
+
+def _autoawq(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
+    rows, columns = shape
+    codes = ledger.unclaimed[f"{module}.qweight"]
+    if codes.shape == (columns // 8, rows):
+        raise unknown_format(f"{module}.qweight", "GPTQ")
+    if rows % 8 or columns % 2:
+        raise unknown_format(f"{module}.qweight", f"AWQ for a weight of {list(shape)}, which does not fill its words")
+    ledger.look(f"{module}.qweight", ("I32",), (columns, rows // 8))
+    groups = (*ledger.look(f"{module}.scales", FLOATS).shape, 0)[0]
+    ledger.look(f"{module}.scales", FLOATS, (groups, rows))
+    ledger.look(f"{module}.qzeros", ("I32",), (groups, rows // 8))
+    block = _block(ledger, f"{module}.scales", shape, (rows, groups), declared)
+    return Layout("autoawq", Format("int4", block), ("qweight", "scales", "qzeros"))
+
+
+def _compressed_int4(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
+    rows, columns = shape
+    codes = ledger.unclaimed[f"{module}.weight_packed"]
+    for bits in (2, 3, 5, 6, 8):
+        if codes.shape == (rows, columns * bits // 32):
+            raise unknown_format(f"{module}.weight_packed", f"{bits}-bit integers")
+    if columns % 8:
+        raise unknown_format(f"{module}.weight_packed", f"INT4 over {columns} columns, which is not a multiple of 8")
+    ledger.look(f"{module}.weight_packed", ("I32",), (rows, columns // 8))
+    groups = (0, *ledger.look(f"{module}.weight_scale", FLOATS).shape)[-1]
+    ledger.look(f"{module}.weight_scale", FLOATS, (rows, groups))
+    parts: tuple[str, ...] = ("weight_packed", "weight_scale")
+    if declared.zero_points or f"{module}.weight_zero_point" in ledger:
+        ledger.look(f"{module}.weight_zero_point", ("I32",), (-(-rows // 8), groups))
+        parts += ("weight_zero_point",)
+    block = _block(ledger, f"{module}.weight_scale", shape, (rows, groups), declared)
+    return Layout("compressed-tensors int4", Format("int4", block), parts)
+
+
+def _block(ledger: Ledger, name: str, shape: Pair, grid: Pair, declared: Declared) -> Pair:
+    """Return the (rows, columns) of a weight that share each scale of a grid. No side is longer than the weight's."""
+    candidates = [*declared.blocks, (128, 128)]
+    even = max(shape[0] // max(grid[0], 1), 1), max(shape[1] // max(grid[1], 1), 1)
+    if even[0] in (1, even[1]) or 1 in grid:  # no tool writes other oblongs, but a transposed grid looks like one
+        candidates.append(even)
+    for rows, columns in candidates:
+        if (-(-shape[0] // rows), -(-shape[1] // columns)) == grid:
+            return min(rows, shape[0]), min(columns, shape[1])
+    raise mismatch(name, ledger.unclaimed[name], f"one scale for each block of a weight of {list(shape)}")

@@ -1,0 +1,76 @@
+"""What a checkpoint is, as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from flashover.spec.checkpoint import Checkpoint
+from flashover.spec.formats import Format
+from flashover.spec.inventory import Inventory
+from flashover.spec.shapes import EMBEDDING, MTP
+from flashover.spec.stacks import Stack
+
+
+def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return JSON values. `storage` is None for a synthetic checkpoint, which has no files."""
+    census, inventory = checkpoint.census, checkpoint.inventory
+    layers: dict[tuple[str, str], list[int]] = {}
+    for layer, formats in enumerate(census.experts):
+        layers.setdefault((_label(formats.gate_up), _label(formats.down)), []).append(layer)
+    dense = {"unquantised"} if inventory is None else {_label(s.layout.format) for s in inventory.linears.values()}
+    return {
+        "name": checkpoint.name,
+        "location": checkpoint.location,
+        "config": asdict(checkpoint.config) | {"layers": checkpoint.config.layers},
+        "experts": [{"layers": which, "gate_up": gate_up, "down": down} for (gate_up, down), which in layers.items()],
+        "dense_formats": sorted(dense),
+        "ple_tables": [
+            {"layer": layer, **asdict(table), "bytes": table.bytes} for layer, table in census.ple_tables.items()
+        ],
+        "has_vision": checkpoint.has_vision,
+        "has_mtp": checkpoint.has_mtp,
+        "mtp_fault": census.mtp_fault or None,
+        "stop_tokens": sorted(checkpoint.stop_tokens),
+        "storage": None if inventory is None else _storage(inventory, checkpoint.config.layers),
+    }
+
+
+def _label(format: Format) -> str:
+    rows, columns = format.block
+    return {
+        "dense": "unquantised",
+        "fp8": f"fp8 in blocks of {rows}x{columns}",
+        "nvfp4": "nvfp4",
+        "int4": f"int4 in groups of {columns}",
+    }[format.kind]
+
+
+def _storage(inventory: Inventory, layers: int) -> dict[str, Any]:
+    tables = {
+        name: table.shape.bytes + (table.scale.bytes if table.scale else 0) for name, table in inventory.tables.items()
+    }
+    stacks, mtp_stacks = (
+        [stack for layer in part for stack in layer.values()]
+        for part in (inventory.experts[:layers], inventory.experts[layers:])
+    )
+    dense = {name: _bytes([stack]) for name, stack in inventory.linears.items()}
+    dense |= {name: tensor.bytes for name, tensor in inventory.plain.items()}
+    mtp = _bytes(mtp_stacks) + sum(dense.pop(name) for name in list(dense) if name.startswith(f"{MTP}."))
+    return {
+        "files": len(inventory.files),
+        "tensors": inventory.tensors,
+        "bytes": sum(inventory.files.values()),
+        "layouts": sorted({stack.layout.spelling for stack in (*stacks, *inventory.linears.values())}),
+        "loaded": {
+            "experts": _bytes(stacks),
+            "dense": sum(dense.values()),
+            "embedding": tables.pop(EMBEDDING),
+            "ple": sum(tables.values()),
+        }
+        | ({"mtp": mtp} if mtp else {}),
+        "skipped": dict(sorted(inventory.skipped.items())),
+    }
+
+
+def _bytes(stacks: Iterable[Stack]) -> int:
+    return sum(len(part) * part[0].bytes for stack in stacks for part in stack.parts)

@@ -1,0 +1,119 @@
+"""Seeded random weights, made where they are needed.
+
+Each weight has its own seed, so its values depend on its name and the kind of device, and not on the order or
+the ranges in which weights are asked for. No product raises the variance of its input, so float16 stays finite.
+"""
+
+import math
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from flashover.spec.checkpoint import Checkpoint
+from flashover.spec.formats import TableShape
+from flashover.spec.ngram_hash import ngram_hashes, primes_from
+from flashover.spec.shapes import (
+    EMBEDDING,
+    HASH_CONSTANTS,
+    HEAD,
+    dense_shapes,
+    expert_shapes,
+    mtp_shapes,
+    ple_embedding,
+    ple_table,
+)
+from flashover.weights.packed import Packed
+from flashover.weights.random_codes import random_packed
+from flashover.weights.reader import THREADS
+from flashover.weights.source import Projection, check_table_memory, cut
+
+_EXPERTS_A_SEED = 32
+_BLOCK = 1 << 24  # values of a table that are drawn; the rest repeats them
+_FP8_TABLE_SCALE = 1 / 32  # e4m3 ends at 448, which is then 14 standard deviations away
+
+# Part of what these add to the streams is the same for every token: SiLU has a mean, and mixers average. At full
+# gain that part tilts the later routers, and a favoured expert gets forty times the tokens of a neglected one.
+_QUIET = ("linear_attn.out_proj.weight", "self_attn.o_proj.weight", "ple.conv1d.weight")
+_QUIET_GAIN = 1 / 8
+
+
+class SyntheticWeights:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.device, self._census, config = device, checkpoint.census, checkpoint.config
+        self._shapes = dense_shapes(config) | mtp_shapes(config)
+        self._tables = {ple_table(layer): shape for layer, shape in self._census.ple_tables.items()}
+        self._tables[EMBEDDING] = self._census.embedding
+        self._block = lru_cache(maxsize=1)(_table_block)  # a table may be filled in hundreds of runs
+        self._constants = {
+            f"{ple_embedding(layer)}.{name}": values
+            for layer, hashed in ngram_hashes(checkpoint.raw_config, config).items()
+            for name, values in zip(HASH_CONSTANTS, (hashed.multipliers, hashed.sizes, hashed.offsets), strict=True)
+        }
+
+    def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
+        if name in self._constants:
+            return torch.tensor(self._constants[name], dtype=dtype, device=self.device)
+        if name == f"{EMBEDDING}.weight" or (name == HEAD and self._census.config.tied_embedding):
+            block = _table_block(EMBEDDING, self._census.embedding).to(self.device, dtype)
+            return block[torch.arange(self._census.embedding.rows, device=self.device) % len(block)]
+        values = torch.empty(self._shapes[name], dtype=torch.bfloat16, device=self.device)
+        generator = _generator(name, self.device)
+        if name.endswith("A_log"):
+            values.uniform_(0.0, math.log(16), generator=generator)
+        elif name.endswith("dt_bias"):  # steps of 0.001 to 0.1 after the softplus
+            values.uniform_(math.log(0.001), math.log(0.1), generator=generator)
+        elif values.ndim == 1:
+            values.normal_(1.0 if name.endswith("linear_attn.norm.weight") else 0.0, 0.02, generator=generator)
+        else:
+            gain = _QUIET_GAIN if name.endswith(_QUIET) else 1.0
+            values.normal_(0.0, gain * values.shape[-1] ** -0.5, generator=generator)
+        return values.to(dtype)
+
+    def piece(self, name: str, dtype: torch.dtype, axis: int, which: range) -> Tensor:
+        return cut(self.tensor(name, dtype), axis, which)
+
+    def experts(self, layer: int, projection: Projection, which: range) -> Packed:
+        config, formats = self._census.config, self._census.formats_of(layer)
+        format = formats.down if projection == "down_proj" else formats.gate_up
+        pieces = []
+        for first in range(which.start - which.start % _EXPERTS_A_SEED, which.stop, _EXPERTS_A_SEED):
+            shape = min(_EXPERTS_A_SEED, config.experts.count - first), *expert_shapes(config)[projection]
+            piece = random_packed(format, shape, _generator(f"{layer}.{first}.{projection}", self.device))
+            pieces.append(piece[max(which.start - first, 0) : which.stop - first])
+        if len(pieces) == 1:
+            return pieces[0]
+        parts = zip(*(piece.tensors() for piece in pieces), strict=True)
+        codes, *rest = (None if part[0] is None else torch.cat(part) for part in parts)
+        assert codes is not None
+        return Packed(format, codes, *rest)
+
+    def expect(self, layer: int, pieces: list[tuple[Projection, range]]) -> None:
+        pass
+
+    def fill_table(self, name: str, rows: Tensor, first: int = 0) -> float:
+        table = self._tables[name]
+        check_table_memory(rows, table, first)
+        block, memory = self._block(name, table).view(torch.uint8).numpy(), rows.numpy()
+
+        def repeat_at(start: int) -> None:
+            memory[max(start, 0) : start + len(block)] = block[max(-start, 0) : len(rows) - start]
+
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(repeat_at, range(-(first % len(block)), len(rows), len(block))))
+        return _FP8_TABLE_SCALE if table.dtype == "float8_e4m3fn" else 1.0
+
+
+def _generator(name: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+
+
+def _table_block(name: str, table: TableShape) -> Tensor:
+    """Return a table's first rows, on the host. Their number is prime, so that no stride meets the same row soon."""
+    rows = min(table.rows, next(primes_from(_BLOCK // table.width)))
+    values = torch.randn(rows, table.width, generator=_generator(name, torch.device("cpu")))
+    if table.dtype == "float8_e4m3fn":
+        values /= _FP8_TABLE_SCALE
+    return values.to(getattr(torch, table.dtype))

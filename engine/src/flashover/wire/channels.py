@@ -1,0 +1,67 @@
+"""One-way channels between the processes of one host: msgpack over ZeroMQ.
+
+Every process has one inbox, a socket file in a folder that only its user can enter. Queues are unbounded, so a send
+never blocks or drops, and two processes that send to each other cannot deadlock.
+"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import zmq
+
+from flashover.wire.health import Effort, Fetches, Pulse
+from flashover.wire.requests import Abort, Submit, Updates
+from flashover.wire.startup import Assign, Failure, Progress, Ready, Start, Survey
+from flashover.wire.steps import Masks, Report, ReportRequest, StepPlan, StepResult
+
+Role = Literal["server", "scheduler", "runner"]
+
+_ORDERS = Assign | StepPlan | Masks | ReportRequest  # these and the answers pass through launchers, between nodes
+_ANSWERS = Ready | StepResult | Report
+
+MESSAGES: dict[Role, Any] = {
+    "server": Survey | Progress | Pulse | Effort | Fetches | Failure | Updates | _ORDERS | _ANSWERS,
+    "scheduler": Assign | Submit | Abort | ReportRequest | _ANSWERS,
+    "runner": Start | _ORDERS,
+}
+
+
+class Inbox:
+    """For one thread at a time."""
+
+    def __init__(self, folder: Path, role: Role, card: int = 0) -> None:
+        self._decoder = msgspec.msgpack.Decoder(MESSAGES[role])
+        self.socket = _open(zmq.PULL)
+        self.socket.bind(f"ipc://{folder / role}{card or ''}")
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """Return the next message, or None after `timeout` seconds without one."""
+        if timeout is not None and not self.socket.poll(round(timeout * 1000)):
+            return None
+        return self._decoder.decode(self.socket.recv())
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class Outbox:
+    """For one thread at a time. What is sent before the role's inbox exists is delivered once it does."""
+
+    def __init__(self, folder: Path, role: Role, card: int = 0) -> None:
+        self._socket = _open(zmq.PUSH)
+        self._socket.connect(f"ipc://{folder / role}{card or ''}")
+
+    def send(self, message: msgspec.Struct) -> None:
+        self._socket.send(msgspec.msgpack.encode(message))
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _open(kind: int) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0
+    socket.reconnect_ivl = 20  # milliseconds
+    return socket

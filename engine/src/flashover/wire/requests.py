@@ -1,0 +1,69 @@
+"""Messages between the server and the scheduler. Each request ends with one `Update` that has `finish` set, unless
+it is aborted first."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from flashover.wire.steps import Sampling, TokenScore
+
+Finish = Literal["stop", "length", "failed"]
+
+
+class Grammar(Struct, frozen=True):
+    """What the generated tokens must spell, from the first one on. The sender has checked that it compiles."""
+
+    source: str  # llguidance's
+    tokenizer: str  # the path of tokenizer.json
+
+
+class Request(Struct, frozen=True):
+    """The sender has checked that the prompt is not empty and that it fits the context along with `max_tokens`."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int  # at least 1
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    score_prompt: bool = False
+    grammar: Grammar | None = None
+    salt: str = ""  # requests share cached prefixes only if their salts are equal
+    boundaries: list[int] = []  # rising positions at which a later prompt may part from this one: messages' starts
+
+
+class Submit(Struct, frozen=True, tag=True):
+    requests: list[Request]
+
+
+class Abort(Struct, frozen=True, tag=True):
+    ids: list[int]  # those that have already finished are passed over
+
+
+class Update(Struct, frozen=True, omit_defaults=True):
+    id: int
+    tokens: list[int] = []  # a stop token is included
+    scores: list[TokenScore] = []  # one for each token, when the request asked for them
+    prompt_scores: list[TokenScore] = []  # with the first token: one for each of the prompt's tokens but the first
+    finish: Finish | None = None
+    cached: int = 0  # with the first token: how many of the prompt's tokens were not computed again
+
+
+class Load(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0
+    pages_cached: int = 0  # held only for prefix reuse
+    snapshots: int = 0
+    evictions: int = 0  # this and the rest count from the start
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    rounds: int = 0  # rows that verified drafts
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Updates(Struct, frozen=True, tag=True):
+    """Sent when a step ends or the load changes."""
+
+    updates: list[Update]
+    load: Load

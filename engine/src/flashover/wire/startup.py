@@ -1,0 +1,66 @@
+"""Messages that start the engine, or say why it stopped.
+
+A launcher sends each of its runners `Start` and gets a `Survey`. Node 0's then makes the plan. `Assign` and `Ready`
+pass through the scheduler, so `Ready` proves that every channel is connected. A `Failure` goes to the launcher.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from flashover.plan.layout import Machine, Plan
+from flashover.spec import errors
+from flashover.spec.settings import Settings
+from flashover.wire.steps import Limits
+
+_ERRORS = {kind.__name__: kind for kind in (errors.CheckpointError, errors.SettingsError)}
+
+
+class Start(Struct, frozen=True, tag=True):
+    settings: Settings
+    location: str
+    raw_config: dict[str, Any]  # with the overrides applied, since a callable cannot travel
+    node: int = 0
+
+
+class Survey(Struct, frozen=True, tag=True):
+    card: int  # the runner's number on its node
+    machine: Machine
+    card_sizes: list[int]  # of the whole node
+
+
+class Assign(Struct, frozen=True, tag=True):
+    plan: Plan
+    nodes: list[int]  # of each rank, in rising order
+    store: str
+
+
+class Progress(Struct, frozen=True, tag=True):
+    phase: str
+    done: int
+    total: int
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """From each rank to the scheduler, and then once, for all of them, to the server."""
+
+    limits: Limits
+    summary: str
+    rank: int = 0
+    warm: bool = False  # the compile cache had everything that this boot needed
+
+
+class Failure(Struct, frozen=True, tag=True):
+    """A process cannot go on. It then waits to be stopped, so that its exit never overtakes its reason."""
+
+    kind: str  # the name of the error's class
+    message: str
+    child: str = ""  # its name; empty when another node's launcher speaks
+    secondary: bool = False  # it lost a peer, so the first cause is probably elsewhere
+
+    @staticmethod
+    def of(error: errors.FlashoverError) -> "Failure":
+        return Failure(type(error).__name__, str(error))
+
+    def error(self, prefix: str = "") -> errors.FlashoverError:
+        return _ERRORS.get(self.kind, errors.EngineError)(prefix + self.message)

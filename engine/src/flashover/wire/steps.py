@@ -1,0 +1,136 @@
+"""Messages between the scheduler and a runner.
+
+A runner executes plans in the order sent and answers each with one result. A slot's tokens, length and page list
+live on the device, so the scheduler can plan a step before it has the result of the one before.
+"""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True):
+    """How a sequence's tokens are drawn. The draw depends only on the logits, the seed and the position."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # this and the next count generated tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    seed: int = 0  # a signed 64-bit integer
+    logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
+    logit_bias: dict[int, float] = {}  # added to these tokens' logits before the penalties
+
+
+class Resume(Struct, frozen=True):
+    """The page of the last cached token is copied, since the sequence goes on writing in it."""
+
+    place: int  # of the snapshot
+    length: int
+    pages: list[int]  # the slot's first ones; the last of them receives the copy
+    copy_of: int
+
+
+class Admission(Struct, frozen=True):
+    """Start a sequence in a slot: at length 0 and with no pages, unless it resumes from a snapshot."""
+
+    slot: int
+    tokens: list[int]  # the prompt, then whatever was generated before the sequence was last evicted
+    prompt_length: int
+    sampling: Sampling
+    resume: Resume | None = None
+
+
+class Row(Struct, frozen=True):
+    """Run a slot's next `count` tokens. Prefill, decode and verification differ only in the count."""
+
+    slot: int
+    count: int
+    new_pages: list[int] = []  # appended to the slot's pages, which must then cover its length plus `count`
+    sample: bool = True  # true when the row reaches the last known token: draw the next one and append it
+    score: bool = False  # report the log-probability of each known token that follows one of the row's
+    drawn: list[int] = []  # in a pipeline, the row's first tokens if the last stage drew them, for the other stages
+    kept: int = 0  # in a pipeline, how many tokens of the slot's last row stand, if that one had drafts
+
+
+class Save(Struct, frozen=True, tag=True):
+    """Take a snapshot of a slot. The first places are on the cards, and the rest in host memory."""
+
+    slot: int
+    place: int
+
+
+class Spill(Struct, frozen=True, tag=True):
+    source: int
+    place: int
+
+
+class StepPlan(Struct, frozen=True, tag=True):
+    """Admissions are applied first and copies last, each in order. No slot has two rows."""
+
+    step: int
+    rows: list[Row]
+    admissions: list[Admission] = []
+    copies: list[Save | Spill] = []
+    verify: int = 0  # every row is its last known token and this many drafts, and yields a token more than it accepts
+    draft: int = 0  # how many drafts to make for each row that samples
+    masked: bool = False  # sampling waits for the step's `Masks`, which are sent before any later plan
+
+
+class Masks(Struct, frozen=True, tag=True):
+    """The tokens that grammars allow, worked out while the forward pass runs."""
+
+    slots: dict[int, bytes]  # a bit for each token, in 32-bit words, for each of the row's positions that sample
+
+
+class TokenScore(Struct, frozen=True):
+    """Log-probabilities under the model's own distribution, before penalties, temperature and filters."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # (token, log-probability), likeliest first
+
+
+class RowResult(Struct, frozen=True):
+    tokens: list[int] = []  # empty when the row did not sample
+    scores: list[TokenScore] = []  # one for each token, when the sequence asked for them
+    known_scores: list[TokenScore] = []  # for `Row.score`: one for each of the row's tokens but one that samples
+    failed: bool = False  # the logits that follow `tokens` were not finite
+    drafts: list[int] = []
+
+
+class StepResult(Struct, frozen=True, tag=True):
+    step: int
+    rows: list[RowResult]  # in the plan's order
+
+
+class Limits(Struct, frozen=True):
+    """What a runner allocated. One sequence of `max_model_len` tokens always fits in the pages."""
+
+    slots: int  # numbered from 0
+    pages: int  # numbered from 0
+    page_size: int  # tokens
+    max_model_len: int  # only drafts take a slot's length past this
+    step_tokens: int  # the most tokens in one plan; at least `slots`
+    stages: int = 1
+    drafts: int = 0  # the most in a round
+    snapshots: int = 0  # places on the cards
+    host_snapshots: int = 0
+    vocabulary: int = 0
+
+
+class ReportRequest(Struct, frozen=True, tag=True):
+    """Ask for a `Report`, after the plans sent before."""
+
+
+class Report(Struct, frozen=True, tag=True):
+    """A runner's measurements. The counts cover the steps since the last report."""
+
+    device: str
+    dtype: str
+    copy_bandwidth: float  # bytes read plus bytes written, in a second
+    product_rate: float  # floating-point operations in a second, for a large dense product
+    peak_memory: int  # bytes
+    steps: int
+    decode_steps: int  # steps in which every row had one token, or one and its drafts
+    decode_experts_read: list[int]  # for each layer, the distinct experts of each such step, summed
+    expert_tokens: list[list[int]]  # [layer][expert]: tokens routed there

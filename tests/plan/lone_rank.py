@@ -1,0 +1,24 @@
+"""Runs the first rank of a plan without the others. Its memory is real, and its numbers are not."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+from flashover.runner import runner
+
+
+@contextmanager
+def only_rank_0():
+    open_tables = runner.open_tables
+
+    def open_alone(checkpoint, source, plan, *rest):
+        return open_tables(checkpoint, source, replace(plan, stages=(replace(plan.stages[0], ranks=(0,)),)), *rest)
+
+    collectives = dict.fromkeys(("init_process_group", "new_group", "all_reduce"), lambda *_, **__: None)
+    collectives["all_gather"] = lambda pieces, own, _: [piece.copy_(own) for piece in pieces]
+    with (
+        mock.patch.multiple("torch.distributed", **collectives),
+        mock.patch.object(runner, "open_tables", open_alone),
+        mock.patch("flashover.comm.world._interface", return_value=None),
+    ):
+        yield

@@ -1,0 +1,70 @@
+"""Hugging Face names, against a hub of our own on the loopback interface."""
+
+import pytest
+from huggingface_hub import constants
+
+from flashover.spec.checkpoint import open_checkpoint
+from flashover.spec.errors import CheckpointError
+from tests import mock_hub
+from tests.mock_hub import NAME
+from tests.oracle import random_model
+from tests.quantise import write_checkpoint
+
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    write_checkpoint(random_model(), folder := tmp_path / "published", files=2)
+    for name in ("tokenizer.json", "model.gguf", "README.md"):
+        (folder / name).write_text("{}")
+    with mock_hub.serving(folder) as server:
+        mock_hub.use(server, tmp_path / "cache", monkeypatch)
+        yield server
+
+
+def test_only_what_serving_needs_is_downloaded_and_only_once(hub):
+    checkpoint = open_checkpoint(NAME, {"num_hidden_layers": 3})
+    assert (checkpoint.name, checkpoint.location, checkpoint.config.layers) == (NAME, str(checkpoint.folder), 3)
+    fetched = {file.name for file in checkpoint.folder.iterdir()}
+    assert fetched == {*SHARDS, "config.json", "model.safetensors.index.json", "tokenizer.json"}
+    assert all((checkpoint.folder / name).read_bytes() == (hub.folder / name).read_bytes() for name in fetched)
+    hub.sent.clear()
+    assert open_checkpoint(NAME).folder == checkpoint.folder
+    assert sum(hub.sent) == 0
+
+
+def test_headers_are_read_without_the_weights(hub, tmp_path):
+    checkpoint = open_checkpoint(NAME, download=False)
+    assert checkpoint.folder is None and checkpoint.census == open_checkpoint(str(hub.folder)).census
+    stored = sum(file.stat().st_size for file in hub.folder.iterdir())
+    assert sum(hub.sent) <= stored - sum(checkpoint.inventory.files.values())
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+def test_a_mirror_that_ignores_ranges(hub):
+    hub.ranges = False
+    assert open_checkpoint(NAME, download=False).census == open_checkpoint(str(hub.folder)).census
+
+
+def test_a_broken_checkpoint_is_refused_before_its_download(hub, tmp_path):
+    file = hub.folder / SHARDS[1]
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(CheckpointError, match=f"{SHARDS[1]} is truncated"):
+        open_checkpoint(NAME)
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_the_cache_serves_when_the_hub_cannot(offline, hub, monkeypatch):
+    folder = open_checkpoint(NAME).folder
+    hub.failing = True
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert open_checkpoint(NAME).folder == folder
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE" if offline else "Check the network"):
+        open_checkpoint("maker/other")
+
+
+def test_an_unknown_name(hub):
+    with pytest.raises(CheckpointError, match="maker/other is neither a folder here nor a model"):
+        open_checkpoint("maker/other")

@@ -1,0 +1,1 @@
+"""Tensors between ranks: NCCL on GPUs, and Gloo on CPUs."""

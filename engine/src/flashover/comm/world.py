@@ -1,0 +1,62 @@
+"""Joins the other ranks of a plan."""
+
+import fcntl
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flashover.comm.group import Group
+from flashover.comm.pipe import Pipe
+from flashover.plan.layout import Place, Plan
+
+_PATIENCE = timedelta(days=1)  # a rank may wait for another's slow disk; the launcher is what notices a hang
+_GET_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+class World:
+    def __init__(self, plan: Plan, place: Place, device: torch.device, shared_card: bool = False) -> None:
+        self.size, self.pipe, self.group = plan.stages[-1].ranks[-1] + 1, Pipe(plan, place.rank), Group()
+        if self.size == 1:
+            return
+        if interface := _interface(place.store):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        if shared_card:  # NCCL allows ranks on one card only if it takes them for different hosts
+            os.environ.update(NCCL_HOSTID=f"flashover-{place.rank}", NCCL_IB_DISABLE="1")
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, place.store, _PATIENCE, self.size, place.rank)
+        for stage in plan.stages:
+            handle = dist.new_group(list(stage.ranks), _PATIENCE) if len(stage.ranks) > 1 else None
+            if place.rank in stage.ranks:
+                self.group = Group(stage.ranks.index(place.rank), len(stage.ranks), handle)
+        # NCCL connects on first use. Doing that now puts its failures, and its memory, before the weights.
+        self.pipe.send(self.pipe.receive(torch.zeros(1, device=device)))
+        self.group.sum(torch.zeros(1, 1, device=device))
+
+    def sum_on_host(self, values: Tensor) -> Tensor:
+        """Return the sum over all ranks, once all have called."""
+        values = values.cpu()
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+
+def _interface(store: str) -> str | None:
+    """The interface that leads to rank 0. Left alone, Gloo would listen wherever the host's name points."""
+    address = urlsplit(store)
+    if address.scheme == "file":
+        return "lo"
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.connect((address.hostname, address.port))  # chooses a route, and sends nothing
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                if fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))[20:24] == own:
+                    return name
+    return None

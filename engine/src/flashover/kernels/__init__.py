@@ -1,0 +1,1 @@
+"""Device code, and the plain-torch twins that define it."""

@@ -1,0 +1,34 @@
+"""The tokens of one step, as kernels see them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+CHUNK = 64  # tokens that prefill kernels take at a time
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows laid end to end, each a run of one sequence's tokens. Integers are int32."""
+
+    slots: Tensor  # [tokens] the slot of the token's sequence
+    positions: Tensor  # [tokens] its position in that sequence
+    before: Tensor  # [tokens] how many tokens of its row come before it
+    after: Tensor  # [tokens] and after it
+    rows: Tensor  # [rows, 3] first token, count, first chunk
+    chunks: Tensor  # [chunks, 2] first token, count: each row cut into runs of at most CHUNK, or single tokens
+    rotation: Tensor  # [tokens, 2, 2, pairs] float32: (its own, its block's first token's) x (cosine, sine)
+    history: Tensor  # [slots, positions] every slot's token ids
+    page_table: Tensor  # [slots, pages]
+    page_size: int
+    longest: int  # no position reaches this
+
+    @property
+    def decoding(self) -> bool:
+        """Whether every chunk is one token."""
+        return len(self.chunks) == len(self.slots)
+
+    @property
+    def verifying(self) -> bool:
+        """Whether the rows are equally long, and each is a token and its drafts."""
+        return self.decoding and len(self.rows) < len(self.slots)

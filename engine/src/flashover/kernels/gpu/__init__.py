@@ -1,0 +1,1 @@
+"""Triton kernels. Each public function takes a `Card`, then the arguments of its twin."""

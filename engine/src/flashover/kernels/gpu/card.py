@@ -1,0 +1,58 @@
+"""What a card can do, settled once. Every kernel gets it as a compile-time constant."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+_AMD_SHARED_MEMORY = 64 << 10  # the least of any that ROCm supports; torch does not report it for these
+
+
+@dataclass(frozen=True)
+class Card:
+    """The defaults ask nothing of the hardware, and so suit Triton's interpreter.
+
+    Its `repr` is part of every Triton kernel's key in the compile cache, so that leaves out what only the host reads.
+    """
+
+    processors: int = field(repr=False)
+    shared_memory: int = field(repr=False)  # bytes a block
+    tensor_cores: bool = False  # whether tl.dot reaches them; on sm_70 and sm_75 it does not
+    ptx: bool = False  # inline assembly for sm_80, and copies that overlap computing
+    fp8: bool = False  # converts e4m3 in hardware
+    chains: bool = False  # a kernel may start before the one before it ends
+    sm: int = field(default=0, repr=False)  # 0 unless it is NVIDIA's
+    instead: Callable[..., None] | None = field(default=None, repr=False, compare=False)  # called in place of a launch
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        found: Any = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            return cls.amd(found.multi_processor_count)
+        return cls.nvidia(
+            10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
+        )
+
+    @classmethod
+    def nvidia(cls, sm: int, processors: int, shared_memory: int) -> "Card":
+        return cls(processors, shared_memory, sm >= 80, ptx=sm >= 80, fp8=sm >= 89, chains=sm >= 90, sm=sm)
+
+    @classmethod
+    def amd(cls, processors: int) -> "Card":
+        return cls(processors, _AMD_SHARED_MEMORY, tensor_cores=True)
+
+    def roomy(self, dtype: torch.dtype) -> bool:
+        """Whether large tiles fit. Without tensor cores, and in float32, they would spill out of the registers."""
+        return self.tensor_cores and dtype != torch.float32
+
+    def stages(self, wanted: int, stage_bytes: int) -> int:
+        """How many tiles of a loop to keep in flight."""
+        return max(1, min(wanted, (self.shared_memory - (24 << 10)) // stage_bytes)) if self.ptx else 1
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1) -> None:
+        """The kernel's first parameter is the card, and it calls `begin` before it touches what others write."""
+        options = {"launch_pdl": True} if self.chains else {}
+        run = kernel[grid] if self.instead is None else partial(self.instead, kernel)
+        run(self, *arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **options)

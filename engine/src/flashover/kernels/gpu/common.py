@@ -1,0 +1,111 @@
+"""Device functions that several kernels share."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from flashover.kernels.batch import Batch
+from flashover.kernels.gpu.card import Card
+
+Ptr: TypeAlias = tl.tensor
+Val: TypeAlias = tl.tensor
+
+
+@triton.jit
+def begin(CARD: constexpr) -> None:
+    """Wait for the kernel before this one, and let the next one start its own wait.
+
+    Before this call a kernel may read anything that its immediate predecessor does not write, and may write nothing.
+    """
+    if CARD.chains:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def prefetch(CARD: constexpr, pointers: Ptr) -> None:
+    """Start the 128-byte lines at `pointers` on their way to the L2 cache."""
+    if CARD.chains:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
+def dot(CARD: constexpr, a: Val, b: Val, total: Val = None) -> Val:
+    if CARD.tensor_cores and a.dtype != tl.float32:
+        total = tl.dot(a, b, total)
+    else:
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def silu(x: Val) -> Val:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def inverse_rms(x: Val, WIDTH: constexpr, EPSILON: constexpr) -> Val:
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + EPSILON)
+
+
+@triton.jit
+def sum_parts(pointers: Ptr, mask: Val, stride: Val, PARTS: constexpr) -> Val:
+    total = tl.load(pointers, mask, 0.0).to(tl.float32)
+    for _ in tl.static_range(1, PARTS):
+        pointers += stride
+        total += tl.load(pointers, mask, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def decode_e4m3(codes: Val) -> Val:
+    """Return the float32 values of e4m3 bytes, by way of float16, whose exponent is one bit wider."""
+    wide = codes.to(tl.int16)
+    return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def ordered_bits(x: Val) -> Val:
+    """Map float32 to int32 in the same order. Applied to the bits that it returns, it undoes itself."""
+    bits = x.to(tl.int32, bitcast=True)
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def earlier(
+    own: Ptr, stride: Val, ring: Ptr, position: Val, before: Val, back: Val, mask: Val, LENGTH: constexpr,
+    WIDTH: constexpr,
+) -> Val:  # fmt: skip
+    """Load a value from `back` positions ago. `own` points at the token's own, and `ring` into its slot's first row."""
+    fresh = tl.load(own - back * stride, mask & (before >= back), 0.0)
+    kept = tl.load(ring + (position - back & LENGTH - 1) * WIDTH, mask & (before < back) & (position >= back), 0.0)
+    return fresh.to(tl.float32) + kept.to(tl.float32)
+
+
+@triton.jit
+def _remember(
+    CARD: constexpr, values: Ptr, ring: Ptr, rows: Ptr, slots: Ptr, positions: Ptr, STRIDE: constexpr,
+    LENGTH: constexpr, WIDTH: constexpr, TILE: constexpr,
+) -> None:  # fmt: skip
+    begin(CARD)
+    first, count = tl.load(rows + 3 * tl.program_id(1)), tl.load(rows + 3 * tl.program_id(1) + 1)
+    offsets = count - 1 - tl.arange(0, LENGTH)[:, None]
+    columns = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    mask = (offsets >= 0) & (columns < WIDTH)
+    places = tl.load(slots + first).to(tl.int64) * LENGTH + (tl.load(positions + first) + offsets & LENGTH - 1)
+    tl.store(
+        ring + places * WIDTH + columns, tl.load(values + (first + offsets).to(tl.int64) * STRIDE + columns, mask), mask
+    )
+
+
+def remember(card: Card, values: Tensor, ring: Tensor, batch: Batch) -> None:
+    """Keep each row's last values in its ring. This is a launch of its own, since the row's first tokens read it."""
+    _, length, width = ring.shape
+    grid = triton.cdiv(width, 256), len(batch.rows)
+    card.launch(
+        _remember, grid, values, ring, batch.rows, batch.slots, batch.positions, values.stride(0), length, width, 256
+    )

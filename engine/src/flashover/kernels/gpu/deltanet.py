@@ -1,0 +1,275 @@
+"""Gated DeltaNet: one fused kernel for decoding, and the chunked form for prefill.
+
+Within a chunk, let G be the running sum of log decays, D[i, j] = exp(G[i] - G[j]) and M the state before it. Then
+
+    U = (I + beta * tril(K K' * D, -1))^-1 beta (V - exp(G) K M)      the corrections that the tokens write
+    O = exp(G) Q M + tril(Q K' * D) U
+    M = exp(G[-1]) M + K' (D[-1] U)
+
+The two square matrices do not depend on M, so all chunks compute them at once, and only products are sequential.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from flashover.kernels.batch import CHUNK, Batch
+from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, earlier, inverse_rms, remember, silu
+from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
+from flashover.spec.config import DeltaNetConfig
+
+
+@triton.constexpr_function
+def _stride(config: DeltaNetConfig) -> int:
+    return config.channels + config.values + 2 * config.value_heads
+
+
+@triton.jit
+def _convolved(
+    own: Ptr, ring: Ptr, taps: Ptr, channels: Val, position: Val, before: Val, mask: Val, C: constexpr,
+    LENGTH: constexpr,
+) -> Val:  # fmt: skip
+    total = tl.load(own + channels, mask, 0.0).to(tl.float32) * tl.load(taps + (C.taps - 1) * C.channels + channels)
+    for back in tl.static_range(1, constexpr(C.taps)):
+        x = earlier(own + channels, _stride(C), ring + channels, position, before, back, mask, LENGTH, C.channels)
+        total += x * tl.load(taps + (C.taps - 1 - back) * C.channels + channels)
+    return silu(total)
+
+
+@triton.jit
+def _from_ring(ring: Ptr, taps: Ptr, channels: Val, position: Val, C: constexpr, LENGTH: constexpr) -> tuple[Val, Val]:
+    """Return the earlier tokens' share of the convolution, and the tap for the token itself."""
+    back = 1 + tl.arange(0, triton.next_power_of_2(C.taps))[:, None]
+    real, columns = (back < C.taps) & (back <= position), channels[None, :]
+    x = tl.load(ring + (position - back & LENGTH - 1) * C.channels + columns, real, 0.0).to(tl.float32)
+    total = tl.sum(x * tl.load(taps + (C.taps - 1 - back) * C.channels + columns, back < C.taps, 0.0), 0)
+    return total, tl.load(taps + (C.taps - 1) * C.channels + channels)
+
+
+@triton.jit
+def _unit(x: Val) -> Val:
+    return x * inverse_rms(x, 1, 1e-6)
+
+
+@triton.jit
+def _gates(own: Ptr, rate: Val, bias: Val, head: Val, mask: Val, C: constexpr) -> tuple[Val, Val]:
+    """Return beta and the log of the decay. Both are 0 where masked, which leaves the state as it is."""
+    logits = own + C.channels + C.values + head
+    beta = tl.sigmoid(tl.load(logits, mask, 0.0).to(tl.float32))
+    a = tl.load(logits + C.value_heads, mask, 0.0).to(tl.float32) + bias
+    small = tl.exp(-tl.abs(a))
+    softplus = tl.maximum(a, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.where(mask, beta, 0.0), tl.where(mask, -rate * softplus, 0.0)
+
+
+@triton.jit
+def _gated_norm(o: Val, z: Val, norm: Val, C: constexpr, EPSILON: constexpr) -> Val:
+    z = z.to(tl.float32)
+    return o * inverse_rms(o, C.value_width, EPSILON) * norm * (tl.sigmoid(z) if C.gate == "sigmoid" else silu(z))
+
+
+@triton.jit
+def _step(
+    CARD: constexpr, projected: Ptr, ring: Ptr, memory: Ptr, taps: Ptr, rate: Ptr, bias: Ptr, norm: Ptr, out: Ptr,
+    slots: Ptr, positions: Ptr, C: constexpr, LENGTH: constexpr, EPSILON: constexpr,
+) -> None:  # fmt: skip
+    head, token = tl.program_id(0), tl.program_id(1)
+    slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
+    key, value = tl.arange(0, C.key_width), tl.arange(0, C.value_width)
+    memory += ((slot * C.value_heads + head) * C.key_width + key[:, None]) * C.value_width + value[None, :]
+    m = tl.load(memory, position > 0, 0.0)
+    ring += slot * LENGTH * C.channels
+    group: constexpr = C.value_heads // C.key_heads
+    queries, values = head // group * C.key_width + key, 2 * C.keys + head * C.value_width + value
+    weight, head_rate, head_bias = tl.load(norm + value), tl.load(rate + head), tl.load(bias + head)
+    q, q_tap = _from_ring(ring, taps, queries, position, C, LENGTH)
+    k, k_tap = _from_ring(ring, taps, C.keys + queries, position, C, LENGTH)
+    v, v_tap = _from_ring(ring, taps, values, position, C, LENGTH)
+    begin(CARD)
+
+    own = projected + token * _stride(C)
+    raw_q, raw_k, raw_v = tl.load(own + queries), tl.load(own + C.keys + queries), tl.load(own + values)
+    z = tl.load(own + C.channels + head * C.value_width + value)
+    beta, log_decay = _gates(own, head_rate, head_bias, head, position >= 0, C)
+    dtype: constexpr = projected.dtype.element_ty  # round as prefill does, so that the lanes agree
+    q = _unit(silu(q + q_tap * raw_q.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
+    k = _unit(silu(k + k_tap * raw_k.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
+    v = silu(v + v_tap * raw_v.to(tl.float32)).to(dtype).to(tl.float32)
+
+    m *= tl.exp(log_decay)
+    m += k * (beta * (v - tl.sum(k * m, 0)))[None, :]
+    tl.store(memory, m)
+    o = _gated_norm(tl.sum(q * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
+    tl.store(out + token * C.values + head * C.value_width + value, o)
+
+    newest = ring + (position & LENGTH - 1) * C.channels
+    tl.store(newest + values, raw_v)
+    tl.store(newest + queries, raw_q, head % group == 0)
+    tl.store(newest + C.keys + queries, raw_k, head % group == 0)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _convolve(
+    CARD: constexpr, projected: Ptr, ring: Ptr, taps: Ptr, mixed: Ptr, slots: Ptr, positions: Ptr, before: Ptr,
+    tokens: Val, C: constexpr, LENGTH: constexpr, TOKENS: constexpr,
+) -> None:  # fmt: skip
+    begin(CARD)
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    inside = token < tokens
+    ring += tl.load(slots + token, inside, 0).to(tl.int64) * LENGTH * C.channels
+    position, offset = tl.load(positions + token, inside, 0), tl.load(before + token, inside, 0)
+    channels = tl.program_id(0) * C.key_width + tl.arange(0, C.key_width)[None, :]
+    if C.channels % C.key_width != 0:
+        channels = tl.minimum(channels, C.channels - 1)
+    x = _convolved(projected + token * _stride(C), ring, taps, channels, position, offset, inside, C, LENGTH)
+    if tl.program_id(0) < 2 * C.key_heads:
+        x = _unit(x)
+    tl.store(mixed + token * C.channels + channels, x, inside)
+
+
+@triton.jit
+def _within_chunks(
+    CARD: constexpr, projected: Ptr, mixed: Ptr, rate: Ptr, bias: Ptr, chunks: Ptr, solvers: Ptr, readers: Ptr,
+    decays: Ptr, C: constexpr, SIZE: constexpr, DEPTH: constexpr,
+) -> None:  # fmt: skip
+    """Write each token's row of the two square matrices, [tokens, heads, SIZE], and its G, [tokens, heads]."""
+    begin(CARD)
+    head, chunk = tl.program_id(0), tl.program_id(1)
+    i = tl.arange(0, SIZE)
+    token, inside = tl.load(chunks + 2 * chunk).to(tl.int64) + i, i < tl.load(chunks + 2 * chunk + 1)
+    beta, log_decay = _gates(
+        projected + token * _stride(C), tl.load(rate + head), tl.load(bias + head), head, inside, C
+    )
+    total = tl.cumsum(log_decay, 0)
+    tl.store(decays + token * C.value_heads + head, total, inside)
+
+    queries = mixed + token[:, None] * C.channels + head // (C.value_heads // C.key_heads) * C.key_width
+    qk, kk = tl.zeros((SIZE, SIZE), tl.float32), tl.zeros((SIZE, SIZE), tl.float32)
+    for step in range(0, C.key_width, DEPTH):
+        columns = step + tl.arange(0, DEPTH)[None, :]
+        q, k = (
+            tl.load(queries + columns, inside[:, None], 0.0),
+            tl.load(queries + C.keys + columns, inside[:, None], 0.0),
+        )
+        qk, kk = dot(CARD, q, k.T, qk), dot(CARD, k, k.T, kk)
+    row, column = i[:, None], i[None, :]
+    decay = tl.exp(tl.where(row >= column, total[:, None] - total[None, :], -float("inf")))
+    places = (token[:, None] * C.value_heads + head) * SIZE + column
+    tl.store(readers + places, qk * decay, inside[:, None])
+
+    # Invert by doubling the size of the inverted diagonal blocks. Unlike a power series, this stays well scaled when
+    # keys repeat. Its entries are near 1 at most, so float16's precision serves it better than bfloat16's range.
+    exact: constexpr = tl.float32 if mixed.dtype.element_ty == tl.float32 else tl.float16
+    lower = tl.where(row > column, beta[:, None] * kk * decay, 0.0).to(exact)
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -lower.to(tl.float32), 0.0))
+    for level in range(1, SIZE.bit_length() - 1):
+        corner, known = tl.where((row ^ column) >> level == 1, lower, 0.0).to(exact), inverse.to(exact)
+        inverse -= dot(CARD, dot(CARD, known, corner).to(exact), known)
+    tl.store(solvers + places, inverse * beta[None, :], inside[:, None])
+
+
+@triton.jit
+def _across_chunks(
+    CARD: constexpr, mixed: Ptr, solvers: Ptr, readers: Ptr, decays: Ptr, memory: Ptr, out: Ptr, rows: Ptr, slots: Ptr,
+    positions: Ptr, C: constexpr, SIZE: constexpr, VALUES: constexpr,
+) -> None:  # fmt: skip
+    begin(CARD)
+    head = tl.program_id(1)
+    dtype: constexpr = mixed.dtype.element_ty
+    first, count = tl.load(rows + 3 * tl.program_id(2)).to(tl.int64), tl.load(rows + 3 * tl.program_id(2) + 1)
+    i, key = tl.arange(0, SIZE), tl.arange(0, C.key_width)
+    value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
+    memory += (
+        (tl.load(slots + first).to(tl.int64) * C.value_heads + head) * C.key_width + key[:, None]
+    ) * C.value_width + value
+    m = tl.load(memory, tl.load(positions + first) > 0, 0.0)
+    queries = head // (C.value_heads // C.key_heads) * C.key_width + key[None, :]
+    for done in range(0, count, SIZE):
+        token, inside = first + done + i[:, None], done + i[:, None] < count
+        q = tl.load(mixed + token * C.channels + queries, inside, 0.0)
+        k = tl.load(mixed + token * C.channels + C.keys + queries, inside, 0.0)
+        v = tl.load(mixed + token * C.channels + 2 * C.keys + head * C.value_width + value, inside, 0.0)
+        square = (token * C.value_heads + head) * SIZE + i[None, :]
+        solver, reader = tl.load(solvers + square, inside, 0.0), tl.load(readers + square, inside, 0.0)
+        total = tl.load(decays + (first + tl.minimum(done + i, count - 1)) * C.value_heads + head)[:, None]
+        last = tl.load(decays + (first + tl.minimum(done + SIZE, count) - 1) * C.value_heads + head)
+
+        before = m.to(dtype)
+        u = dot(CARD, solver, (v.to(tl.float32) - tl.exp(total) * dot(CARD, k, before)).to(dtype))
+        o = dot(CARD, reader, u.to(dtype), tl.exp(total) * dot(CARD, q, before))
+        tl.store(out + token * C.values + head * C.value_width + value, o, inside)
+        m = dot(CARD, k.T, (u * tl.exp(last - total)).to(dtype), m * tl.exp(last))
+    tl.store(memory, m)
+
+
+@triton.jit
+def _finish(
+    CARD: constexpr, out: Ptr, projected: Ptr, norm: Ptr, C: constexpr, HEADS: constexpr, EPSILON: constexpr
+) -> None:
+    begin(CARD)
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    value, inside = tl.arange(0, C.value_width)[None, :], head < C.value_heads
+    out += token * C.values + head * C.value_width + value
+    z = tl.load(projected + token * _stride(C) + C.channels + head * C.value_width + value, inside, 0.0)
+    o = tl.load(out, inside, 0.0).to(tl.float32) * C.key_width**-0.5
+    tl.store(out, _gated_norm(o, z, tl.load(norm + value), C, EPSILON), inside)
+
+
+def through_chunks(
+    card: Card, projected: Tensor, mixed: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: Batch,
+    out: Tensor,
+) -> None:  # fmt: skip
+    """Advance the state by the convolved tokens, `mixed`, and write their output before its norm."""
+    config, tokens, heads = weights.config, len(mixed), weights.config.value_heads
+    solvers, readers = projected.new_empty(2, tokens, heads, CHUNK)
+    decays = projected.new_empty(tokens, heads, dtype=torch.float32)
+    depth, values, warps, stages = chunk_tile(card, projected.dtype)
+    card.launch(
+        _within_chunks, (heads, len(batch.chunks)), projected, mixed, weights.rate, weights.bias, batch.chunks, solvers,
+        readers, decays, config, CHUNK, min(depth, config.key_width), warps=warps,
+    )  # fmt: skip
+    values = min(values, config.value_width)
+    stages = card.stages(stages, CHUNK * (2 * config.key_width + 2 * CHUNK + values) * projected.itemsize)
+    card.launch(
+        _across_chunks, (config.value_width // values, heads, len(batch.rows)), mixed, solvers, readers, decays,
+        state.memory, out, batch.rows, batch.slots, batch.positions, config, CHUNK, values, warps=warps, stages=stages,
+    )  # fmt: skip
+
+
+def deltanet(
+    card: Card,
+    projected: Tensor,
+    weights: DeltaNetWeights,
+    state: DeltaNetState,
+    batch: Batch,
+    through_chunks: Callable[..., None] = through_chunks,
+) -> Tensor:
+    config, tokens, length = weights.config, len(projected), state.ring.shape[1]
+    heads, out = config.value_heads, projected.new_empty(tokens, config.values)
+    if batch.decoding:
+        warps = 4 if card.ptx and heads * tokens > card.processors else 8  # two programs of 4 share a processor
+        card.launch(
+            _step, (heads, tokens), projected, state.ring, state.memory, weights.taps, weights.rate, weights.bias,
+            weights.norm, out, batch.slots, batch.positions, config, length, weights.epsilon, warps=warps,
+        )  # fmt: skip
+        return out
+
+    mixed = projected.new_empty(tokens, config.channels)
+    card.launch(
+        _convolve, (triton.cdiv(config.channels, config.key_width), triton.cdiv(tokens, 16)), projected, state.ring,
+        weights.taps, mixed, batch.slots, batch.positions, batch.before, tokens, config, length, 16,
+    )  # fmt: skip
+    remember(card, projected, state.ring, batch)
+    through_chunks(card, projected, mixed, weights, state, batch, out)
+    card.launch(_finish, (tokens, triton.cdiv(heads, 16)), out, projected, weights.norm, config, 16, weights.epsilon)
+    return out
+
+
+def chunk_tile(card: Card, dtype: torch.dtype) -> tuple[int, int, int, int]:
+    """Key features at a time within a chunk, value features of a program across chunks, warps and stages."""
+    return (128, 64, 4, 3) if card.roomy(dtype) else (16, 16, 16, 1)

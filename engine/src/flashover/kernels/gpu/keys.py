@@ -1,0 +1,106 @@
+"""Norms, rotation and the pages of sparse attention."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from flashover.kernels.batch import Batch
+from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.common import Ptr, Val, begin, earlier, inverse_rms, remember
+from flashover.kernels.operands import AttentionState, AttentionWeights
+
+
+@triton.jit
+def _features(WIDTH: constexpr, PAIRS: constexpr) -> tuple[Val, Val]:
+    """Return a head's features and the partner that each one turns with."""
+    feature = tl.arange(0, WIDTH)[None, :]
+    return feature, tl.where(feature < PAIRS, feature + PAIRS, feature - PAIRS)
+
+
+@triton.jit
+def _turned(
+    x: Val, other: Val, norm: Ptr, rotation: Ptr, WIDTH: constexpr, PAIRS: constexpr, EPSILON: constexpr
+) -> Val:
+    feature, partner = _features(WIDTH, PAIRS)
+    turns, pair = feature < 2 * PAIRS, feature % PAIRS
+    cos, sin = tl.load(rotation + pair, turns, 1.0), tl.load(rotation + PAIRS + pair, turns, 0.0)
+    other *= tl.load(norm + partner, turns, 0.0) * tl.where(feature < PAIRS, -sin, sin)
+    return (x * tl.load(norm + feature) * cos + other) * inverse_rms(x, WIDTH, EPSILON)
+
+
+@triton.jit
+def _turn_heads(
+    source: Ptr, target: Ptr, norm: Ptr, rotation: Ptr, first: Val, HEADS: constexpr, STRIDE: constexpr,
+    WIDTH: constexpr, PAIRS: constexpr, EPSILON: constexpr, TILE: constexpr,
+) -> None:  # fmt: skip
+    head = first + tl.arange(0, TILE)[:, None]
+    feature, partner = _features(WIDTH, PAIRS)
+    x = tl.load(source + head * STRIDE + feature, head < HEADS, 0.0).to(tl.float32)
+    other = tl.load(source + head * STRIDE + partner, (head < HEADS) & (feature < 2 * PAIRS), 0.0).to(tl.float32)
+    tl.store(target + head * WIDTH + feature, _turned(x, other, norm, rotation, WIDTH, PAIRS, EPSILON), head < HEADS)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _store_keys(
+    CARD: constexpr, projected: Ptr, queries: Ptr, index_queries: Ptr, keys: Ptr, values: Ptr, blocks: Ptr, ring: Ptr,
+    query_norm: Ptr, key_norm: Ptr, index_query_norm: Ptr, index_key_norm: Ptr, rotation: Ptr, slots: Ptr,
+    positions: Ptr, before: Ptr, page_table: Ptr, table_width: Val, C: constexpr, STRIDE: constexpr, PAGE: constexpr,
+    LENGTH: constexpr, EPSILON: constexpr, HEADS: constexpr,
+) -> None:  # fmt: skip
+    """A token's programs share out the jobs: keys and values, index queries, the block, then the query heads."""
+    begin(CARD)
+    token, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    pairs: constexpr = C.rotary.features // 2
+    kept: constexpr = C.key_heads * C.width
+    indexed: constexpr = C.index_heads * C.index_width
+    own, rotation = projected + token * STRIDE, rotation + token * 4 * pairs
+    own_keys = own + 2 * C.heads * C.width
+    slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
+    place = tl.load(page_table + slot * table_width + position // PAGE).to(tl.int64) * PAGE + position % PAGE
+    if job == 0:
+        _turn_heads(own_keys, keys + place * kept, key_norm, rotation, 0, C.key_heads, C.width, C.width, pairs,
+                    EPSILON, triton.next_power_of_2(C.key_heads))  # fmt: skip
+        columns = tl.arange(0, triton.next_power_of_2(kept))
+        tl.store(values + place * kept + columns, tl.load(own_keys + kept + columns, columns < kept), columns < kept)
+    elif job == 1:
+        _turn_heads(own_keys + 2 * kept, index_queries + token * indexed, index_query_norm, rotation, 0, C.index_heads,
+                    C.index_width, C.index_width, pairs, EPSILON, triton.next_power_of_2(C.index_heads))  # fmt: skip
+    elif job == 2:
+        if (position + 1) % C.block == 0:
+            raw, past, offset = (
+                own_keys + 2 * kept + indexed,
+                ring + slot * LENGTH * C.index_width,
+                tl.load(before + token),
+            )
+            back = tl.arange(0, triton.next_power_of_2(C.block))[:, None]
+            feature, partner = _features(C.index_width, pairs)
+            x = earlier(
+                raw + feature, STRIDE, past + feature, position, offset, back, back < C.block, LENGTH, C.index_width
+            )
+            other = earlier(
+                raw + partner, STRIDE, past + partner, position, offset, back, back < C.block, LENGTH, C.index_width
+            )
+            key = _turned(tl.sum(x, 0, keep_dims=True) / C.block, tl.sum(other, 0, keep_dims=True) / C.block,
+                          index_key_norm, rotation + 2 * pairs, C.index_width, pairs, EPSILON)  # fmt: skip
+            tl.store(blocks + place // C.block * C.index_width + feature, key)
+    else:
+        _turn_heads(own, queries + token * C.heads * C.width, query_norm, rotation, (job - 3) * HEADS, C.heads,
+                    2 * C.width, C.width, pairs, EPSILON, HEADS)  # fmt: skip
+
+
+def store_keys(
+    card: Card, projected: Tensor, weights: AttentionWeights, state: AttentionState, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    config, tokens, heads_at_once = weights.config, len(projected), 8
+    queries = projected.new_empty(tokens, config.heads, config.width)
+    index_queries = projected.new_empty(tokens, config.index_heads, config.index_width)
+    card.launch(
+        _store_keys, (tokens, 3 + triton.cdiv(config.heads, heads_at_once)), projected, queries, index_queries,
+        state.keys, state.values, state.blocks, state.ring, weights.query_norm, weights.key_norm,
+        weights.index_query_norm, weights.index_key_norm, batch.rotation, batch.slots, batch.positions, batch.before,
+        batch.page_table, batch.page_table.shape[1], config, projected.shape[1], batch.page_size, state.ring.shape[1],
+        weights.epsilon, heads_at_once,
+    )  # fmt: skip
+    remember(card, projected[:, -config.index_width :], state.ring, batch)
+    return queries, index_queries

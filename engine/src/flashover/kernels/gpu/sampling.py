@@ -1,0 +1,202 @@
+"""Sampling without a sort: the filters become one cutoff, and the draw is the largest logit plus Gumbel noise.
+
+The vocabulary is cut into groups. The k likeliest tokens lie in the groups with the k highest maxima, so the search
+for the cutoff reads only those.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.common import Ptr, Val, begin, ordered_bits
+from flashover.kernels.operands import SamplingState
+from flashover.kernels.twins import sampling as twin
+
+_GROUP, _GROUPS_AT_ONCE = constexpr(128), constexpr(32)
+_STRIDE, _FIRST_MIX, _SECOND_MIX = map(constexpr, (twin.STRIDE, twin.FIRST_MIX, twin.SECOND_MIX))
+_LARGEST = constexpr(3.4028234663852886e38)
+
+
+@triton.jit(do_not_specialize=["most"])
+def _penalise(
+    CARD: constexpr, logits: Ptr, slots: Ptr, knobs: Ptr, seen: Ptr, bias: Ptr, allowed: Ptr, drafts: Ptr,
+    penalised: Ptr, maxima: Ptr, most: Val, V: constexpr, GROUPS: constexpr, MASKS: constexpr,
+) -> None:  # fmt: skip
+    """A logit that is not finite makes its group's maximum infinite, which marks the row as failed."""
+    begin(CARD)
+    row = tl.program_id(1).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64)
+    group = tl.program_id(0) * _GROUPS_AT_ONCE + tl.arange(0, _GROUPS_AT_ONCE)
+    token = group[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
+    raw, times = tl.load(logits + row * V + token, token < V, 0.0), tl.load(seen + slot * V + token, token < V, 0)
+    before = 0
+    if drafts is not None:
+        for place in range(most):
+            draft = tl.load(drafts + row * most + place)
+            times += tl.where(token == draft, 2, 0)
+            before += (draft >= 0).to(tl.int32)
+    presence, frequency, repetition = (
+        tl.load(knobs + 7 * slot + 4),
+        tl.load(knobs + 7 * slot + 5),
+        tl.load(knobs + 7 * slot + 6),
+    )
+    z = raw + tl.load(bias + slot * V + token, token < V, 0.0)
+    z = tl.where(times > 0, tl.where(z > 0, z / repetition, z * repetition), z)
+    z = tl.clamp(z - tl.where(times > 1, presence, 0.0) - frequency * (times >> 1), -_LARGEST, _LARGEST)
+    if allowed is not None:
+        words = tl.load(allowed + (slot * MASKS + before) * ((V + 31) // 32) + (token >> 5), token < V, 0)
+        z = tl.where(words >> (token & 31) & 1 != 0, z, -float("inf"))
+    z = tl.where(token < V, tl.where(tl.abs(raw) <= _LARGEST, z, float("inf")), -float("inf"))
+    tl.store(penalised + row * GROUPS * _GROUP + token, z)
+    tl.store(maxima + row * GROUPS + group, tl.max(z, 1))
+
+
+@triton.jit
+def _from_ordered(bits: Val) -> Val:
+    return ordered_bits(bits.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _weight_from(cut: Val, penalised: Ptr, live: Ptr, count: Val, peak: Val, temperature: Val, MASS: constexpr) -> Val:
+    """The number, or the probability mass, of the live groups' tokens at or above `cut`."""
+    total = tl.zeros((_GROUPS_AT_ONCE, _GROUP), tl.float32)
+    for start in range(0, count, _GROUPS_AT_ONCE):
+        entry = start + tl.arange(0, _GROUPS_AT_ONCE)[:, None]
+        tokens = tl.load(live + entry, entry < count, 0) * _GROUP + tl.arange(0, _GROUP)[None, :]
+        z = tl.load(penalised + tokens, entry < count, -float("inf"))
+        total += tl.where(z >= cut, tl.exp((z - peak) / temperature) if MASS else 1.0, 0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def _highest_cut(
+    low: Val, wanted: Val, penalised: Ptr, live: Ptr, count: Val, peak: Val, temperature: Val, MASS: constexpr
+) -> Val:
+    """The highest cut, from `low` up to the peak, that keeps the wanted weight."""
+    below, above = ordered_bits(low).to(tl.int64), ordered_bits(peak).to(tl.int64)
+    while below < above:
+        middle = below + above + 1 >> 1
+        if _weight_from(_from_ordered(middle), penalised, live, count, peak, temperature, MASS) >= wanted:
+            below = middle
+        else:
+            above = middle - 1
+    return _from_ordered(below)
+
+
+@triton.jit
+def _list_live(live: Ptr, highest: Val, cut: Val) -> Val:
+    """List the groups that have a token at or above the cut, and return their number."""
+    alive = (highest >= cut).to(tl.int32)
+    tl.debug_barrier()
+    tl.store(live + tl.cumsum(alive, 0) - 1, tl.arange(0, highest.shape[0]), alive > 0)
+    tl.debug_barrier()
+    return tl.sum(alive)
+
+
+@triton.jit
+def _find_cutoff(
+    CARD: constexpr, slots: Ptr, knobs: Ptr, penalised: Ptr, maxima: Ptr, live: Ptr, bounds: Ptr, V: constexpr,
+    GROUPS: constexpr,
+) -> None:  # fmt: skip
+    """Write the row's highest logit and the lowest that top-k and top-p keep."""
+    begin(CARD)
+    row, group = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(GROUPS))
+    knobs, penalised, live = knobs + 7 * tl.load(slots + row), penalised + row * GROUPS * _GROUP, live + row * GROUPS
+    temperature, top_k, top_p = tl.load(knobs), tl.load(knobs + 1), tl.load(knobs + 2)
+    highest = tl.load(maxima + row * GROUPS + group, group < GROUPS, -float("inf"))
+    peak, cut = tl.max(highest), tl.full((), -_LARGEST, tl.float32)
+    by_count = (top_k > 0) & (top_k < V)
+    if (temperature > 0) & (by_count | (top_p < 1)):
+        if by_count:  # any bound that leaves k groups will do, so this search stops early
+            below, above = ordered_bits(cut).to(tl.int64), ordered_bits(peak).to(tl.int64)
+            while below < above:
+                middle = below + above + 1 >> 1
+                reached = tl.sum((highest >= _from_ordered(middle)).to(tl.float32))
+                below = tl.where(reached >= top_k, middle, below)
+                above = tl.where(reached > top_k, above, tl.where(reached == top_k, middle, middle - 1))
+            cut = _from_ordered(below)
+        count = _list_live(live, highest, cut)
+        if by_count:
+            cut = _highest_cut(cut, top_k, penalised, live, count, peak, temperature, False)
+        if top_p < 1:
+            mass = _weight_from(cut, penalised, live, count, peak, temperature, True)
+            if not by_count:  # tokens this unlikely hold, all together, under half of the mass that top-p drops
+                cut = tl.maximum(cut, peak + temperature * tl.log((1 - top_p) * mass / (2 * V)))
+                count = _list_live(live, highest, cut)
+            cut = _highest_cut(cut, top_p * mass, penalised, live, count, peak, temperature, True)
+    tl.store(bounds + 2 * row, peak)
+    tl.store(bounds + 2 * row + 1, cut)
+
+
+@triton.jit
+def _shift(x: Val, BITS: constexpr) -> Val:
+    return (x.to(tl.uint64, bitcast=True) >> BITS).to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def _scramble(x: Val) -> Val:
+    x = (x ^ _shift(x, 30)) * _FIRST_MIX
+    x = (x ^ _shift(x, 27)) * _SECOND_MIX
+    return x ^ _shift(x, 31)
+
+
+@triton.jit
+def _draw(
+    CARD: constexpr, slots: Ptr, positions: Ptr, knobs: Ptr, seeds: Ptr, penalised: Ptr, bounds: Ptr, scores: Ptr,
+    winners: Ptr, GROUPS: constexpr,
+) -> None:  # fmt: skip
+    begin(CARD)
+    row, size = tl.program_id(1).to(tl.int64), _GROUPS_AT_ONCE * _GROUP
+    slot, token = tl.load(slots + row), tl.program_id(0) * size + tl.arange(0, _GROUPS_AT_ONCE * _GROUP)
+    z, temperature = tl.load(penalised + row * GROUPS * _GROUP + token), tl.load(knobs + 7 * slot)
+    if temperature > 0:
+        scaled = (z - tl.load(bounds + 2 * row)) / temperature
+        kept = (z >= tl.load(bounds + 2 * row + 1)) & (scaled >= tl.log(tl.load(knobs + 7 * slot + 3)))
+        key = _scramble(_scramble(tl.load(seeds + slot)) + tl.load(positions + row).to(tl.int64) * _STRIDE)
+        bits = _scramble(key + token.to(tl.int64) * _STRIDE)
+        f = tl.minimum((_shift(bits, 1).to(tl.float32) + 0.5) * 2.0**-63, 1 - 2.0**-24)
+        waiting = tl.where(f < 0.01, f * (1 + f * (0.5 + f / 3)), -tl.log(1 - f))
+        z = tl.where(kept, scaled - tl.log(waiting), -float("inf"))
+    best, which = tl.max(z, 0, return_indices=True)
+    tl.store(scores + row * tl.num_programs(0) + tl.program_id(0), best)
+    tl.store(winners + row * tl.num_programs(0) + tl.program_id(0), tl.program_id(0) * size + which)
+
+
+@triton.jit
+def _decide(
+    CARD: constexpr, slots: Ptr, seen: Ptr, bounds: Ptr, scores: Ptr, winners: Ptr, tokens: Ptr, V: constexpr,
+    TILES: constexpr,
+) -> None:  # fmt: skip
+    begin(CARD)
+    row, tile = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TILES))
+    finite = tl.load(bounds + 2 * row) <= _LARGEST
+    best = tl.argmax(tl.load(scores + row * TILES + tile, tile < TILES, -float("inf")), 0)
+    token = tl.load(winners + row * TILES + best, finite, -1)
+    tl.store(tokens + row, token)
+    if seen is not None:
+        tl.atomic_add(seen + tl.load(slots + row).to(tl.int64) * V + token, 2, finite, sem="relaxed")
+
+
+def sample(
+    card: Card, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState, drafts: Tensor | None = None
+) -> Tensor:
+    rows, vocabulary = logits.shape
+    tiles = triton.cdiv(vocabulary, _GROUPS_AT_ONCE.value * _GROUP.value)
+    groups = tiles * _GROUPS_AT_ONCE.value
+    penalised, maxima, bounds, scores = (logits.new_empty(rows, n) for n in (groups * _GROUP.value, groups, 2, tiles))
+    live, winners, tokens = slots.new_empty(rows, groups), slots.new_empty(rows, tiles), slots.new_empty(rows)
+    knobs = state.knobs
+    most, masks = (0 if x is None else x.shape[1] for x in (drafts, state.allowed))
+    card.launch(
+        _penalise, (tiles, rows), logits, slots, knobs, state.seen, state.bias, state.allowed, drafts, penalised,
+        maxima, most, vocabulary, groups, masks, warps=8,
+    )  # fmt: skip
+    card.launch(_find_cutoff, (rows,), slots, knobs, penalised, maxima, live, bounds, vocabulary, groups, warps=8)
+    card.launch(
+        _draw, (tiles, rows), slots, positions, knobs, state.seeds, penalised, bounds, scores, winners, groups, warps=16
+    )
+    counted = state.seen if drafts is None else None
+    card.launch(_decide, (rows,), slots, counted, bounds, scores, winners, tokens, vocabulary, tiles, warps=1)
+    return tokens

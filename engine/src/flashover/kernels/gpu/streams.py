@@ -1,0 +1,157 @@
+"""Hyper-connections."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, silu, sum_parts
+from flashover.kernels.operands import Update
+
+
+@triton.jit
+def _inject_and_norm(
+    CARD: constexpr, streams: Ptr, gate: Ptr, parts: Ptr, weight: Ptr, normed: Ptr, PARTS: constexpr,
+    STREAMS: constexpr, HIDDEN: constexpr, EACH: constexpr, EPSILON: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
+    inside = columns < HIDDEN
+    begin(CARD)
+    if parts is not None:
+        y = sum_parts(parts + token * HIDDEN + columns, inside, tl.num_programs(0).to(tl.int64) * HIDDEN, PARTS)
+    for each in tl.static_range(EACH):
+        stream = tl.program_id(1) * EACH + each
+        places = (token * STREAMS + stream) * HIDDEN + columns
+        if normed is not None:
+            scale = tl.load(weight + stream * HIDDEN + columns, inside)
+        x = tl.load(streams + places, inside, 0.0)
+        if parts is not None:
+            x += tl.load(gate + token * STREAMS + stream) * y
+            tl.store(streams + places, x, inside)
+        if normed is not None:
+            tl.store(normed + places, x * inverse_rms(x, HIDDEN, EPSILON) * scale, inside)
+
+
+@triton.jit
+def _activate(
+    CARD: constexpr, lowered: Ptr, hidden: Ptr, gate: Ptr, PARTS: constexpr, RANK: constexpr, GATES: constexpr,
+    STREAMS: constexpr,
+) -> None:  # fmt: skip
+    token, width = tl.program_id(0), RANK + GATES
+    columns = tl.arange(0, triton.next_power_of_2(RANK + GATES))
+    begin(CARD)
+    x = sum_parts(lowered + token * width + columns, columns < width, tl.num_programs(0) * width, PARTS) / STREAMS
+    tl.store(hidden + token * RANK + columns, silu(x), columns < RANK)
+    if GATES > 0:
+        tl.store(gate + token * GATES + columns - RANK, 2 * tl.sigmoid(x), (columns >= RANK) & (columns < width))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _mix(
+    CARD: constexpr, normed: Ptr, hidden: Ptr, up: Ptr, out: Ptr, tokens: Val, STREAMS: constexpr, HIDDEN: constexpr,
+    RANK: constexpr, TOKENS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+) -> None:  # fmt: skip
+    """A program takes the same columns of every stream, so that their mean stays in its registers."""
+    lanes: constexpr = triton.next_power_of_2(STREAMS)
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    both = tl.arange(0, lanes * COLUMNS)
+    stream, column = both // COLUMNS, tl.program_id(0) * COLUMNS + both % COLUMNS
+    features, real = stream * HIDDEN + column, (stream < STREAMS) & (column < HIDDEN)
+    if TOKENS <= 16:
+        lines = tl.minimum(64 * tl.arange(0, triton.next_power_of_2(triton.cdiv(RANK, 64))), RANK - 1)
+        prefetch(CARD, up + tl.where(real, features, 0)[:, None] * RANK + lines[None, :])
+    begin(CARD)
+    x = tl.load(normed + token * (STREAMS * HIDDEN) + features[None, :], (token < tokens) & real[None, :], 0.0)
+    logits = tl.zeros((TOKENS, lanes * COLUMNS), tl.float32)
+    for step in range(0, RANK, DEPTH):
+        k = step + tl.arange(0, DEPTH)[None, :]
+        low = tl.load(hidden + token * RANK + k, (token < tokens) & (k < RANK), 0.0)
+        logits = dot(CARD, low, tl.load(up + features[:, None] * RANK + k, real[:, None] & (k < RANK), 0.0).T, logits)
+    mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x.to(tl.float32), (TOKENS, lanes, COLUMNS)), 1) / STREAMS
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + token * HIDDEN + columns, mean, (token < tokens) & (columns < HIDDEN))
+
+
+@triton.jit
+def _mix_one(
+    CARD: constexpr, normed: Ptr, lowered: Ptr, up: Ptr, out: Ptr, gate: Ptr, PARTS: constexpr, STREAMS: constexpr,
+    HIDDEN: constexpr, RANK: constexpr, GATES: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """For one token, every program activates the low-rank values itself, and has its weights before they arrive."""
+    lanes: constexpr = triton.next_power_of_2(STREAMS)
+    both, k = tl.arange(0, lanes * COLUMNS), tl.arange(0, triton.next_power_of_2(RANK + GATES))
+    stream, column = both // COLUMNS, tl.program_id(0) * COLUMNS + both % COLUMNS
+    features, real = stream * HIDDEN + column, (stream < STREAMS) & (column < HIDDEN)
+    weights = tl.load(up + features[:, None] * RANK + k[None, :], real[:, None] & (k[None, :] < RANK), 0.0)
+    begin(CARD)
+    x = tl.load(normed + features, real, 0.0).to(tl.float32)
+    low = sum_parts(lowered + k, k < RANK + GATES, RANK + GATES, PARTS) / STREAMS
+    if GATES > 0:
+        tl.store(gate + k - RANK, 2 * tl.sigmoid(low), (k >= RANK) & (k < RANK + GATES) & (tl.program_id(0) == 0))
+    logits = tl.sum(weights.to(tl.float32) * silu(low).to(weights.dtype).to(tl.float32)[None, :], 1)
+    mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x, (lanes, COLUMNS)), 0) / STREAMS
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(out + columns, mean, columns < HIDDEN)
+
+
+def inject(card: Card, streams: Tensor, update: Update) -> None:
+    _pass_over_streams(card, streams, update, None, None, 0.0)
+
+
+def inject_and_norm(
+    card: Card, streams: Tensor, update: Update | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    normed = torch.empty_like(streams, dtype=dtype)
+    _pass_over_streams(card, streams, update, weight, normed, epsilon)
+    return normed
+
+
+def activate(card: Card, normed: Tensor, lowered: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Return the low-rank hidden values, and the gate."""
+    tokens, streams, _ = normed.shape
+    hidden, gate = normed.new_empty(tokens, rank), lowered.new_empty(tokens, lowered.shape[2] - rank)
+    card.launch(_activate, (tokens,), lowered, hidden, gate, len(lowered), rank, gate.shape[1], streams)
+    return hidden, gate
+
+
+def mix_streams(card: Card, normed: Tensor, lowered: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    (tokens, streams, width), rank = normed.shape, up.shape[1]
+    out = normed.new_empty(tokens, width)
+    if tokens == 1:
+        gate = lowered.new_empty(tokens, lowered.shape[2] - rank)
+        card.launch(
+            _mix_one, (triton.cdiv(width, 8),), normed, lowered, up, out, gate, len(lowered), streams, width,
+            rank, gate.shape[1], 8,
+        )  # fmt: skip
+        return out, gate
+    hidden, gate = activate(card, normed, lowered, rank)
+    rows, columns, depth, warps, stages = mix_tile(card, tokens, normed.dtype)
+    stages = card.stages(stages, (rows + triton.next_power_of_2(streams) * columns) * depth * up.itemsize)
+    grid = triton.cdiv(width, columns), triton.cdiv(tokens, rows)
+    card.launch(
+        _mix, grid, normed, hidden, up, out, tokens, streams, width, rank, rows, columns, depth, warps=warps,
+        stages=stages,
+    )  # fmt: skip
+    return out, gate
+
+
+def mix_tile(card: Card, tokens: int, dtype: torch.dtype) -> tuple[int, int, int, int, int]:
+    """Tokens, columns, depth, warps and stages."""
+    if not card.roomy(dtype):
+        return 8, 16, 32, 4, 2
+    return (16, 8, 64, 2, 6) if tokens <= 64 else (64, 32, 64, 4, 3)
+
+
+def _pass_over_streams(
+    card: Card, streams: Tensor, update: Update | None, weight: Tensor | None, normed: Tensor | None, epsilon: float
+) -> None:
+    tokens, count, hidden = streams.shape
+    gate, parts = (update.gate, update.parts) if update else (None, None)
+    each = 1 if tokens <= 64 else count  # few tokens need more programs; many should read their parts only once
+    card.launch(
+        _inject_and_norm, (tokens, count // each), streams, gate, parts, weight, normed,
+        0 if parts is None else len(parts), count, hidden, each, epsilon, warps=16 if hidden > 2048 else 4,
+    )  # fmt: skip

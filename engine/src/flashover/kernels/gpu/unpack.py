@@ -1,0 +1,159 @@
+"""The layout of packed experts on the device, and turning a tile of them into numbers.
+
+Four-bit codes are int16 words, [count, out, in / 4]. In each run of 64 columns, nibble j of word i is column
+16 j + i. One shift and mask of a tile's words then gives 16 whole columns with one scale, already in the registers
+where the tensor cores want them. Scales are transposed, so that a tile reads neighbouring ones:
+
+    nvfp4  int32 [count, in / 64, out], the four e4m3 scales of a run
+    int4   scales in the activations' type, and uint8 zeros, both [count, in / group, out]
+
+Columns are padded with zeros to whole runs. Dense and FP8 weights keep the layout of `Packed`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+from triton.language import constexpr
+
+from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.common import Ptr, Val, decode_e4m3
+from flashover.kernels.twins import experts as twin
+from flashover.weights.packed import Packed
+
+RUN = 64
+
+
+def arrange_experts(packed: Packed, dtype: torch.dtype) -> Packed:
+    if packed.scales is None or packed.format.kind == "fp8":
+        return twin.arrange_experts(packed, dtype)
+    runs = triton.cdiv(2 * packed.codes.shape[2], RUN)
+    # A run's bytes are [high or low byte of a word, that byte's nibble, pair of words], with a word in each nibble.
+    first, second = _widen(packed.codes, runs * RUN // 2).unflatten(2, (runs, 2, 2, 8)).unbind(4)
+    even, odd = (first & 15) | (second << 4), (first >> 4) | (second & 240)
+    words = torch.stack((even.mT, odd.mT), -2).flatten(2).view(torch.int16)
+    groups = triton.cdiv(runs * RUN, packed.format.block[1])
+    scales = _widen(packed.scales, groups)
+    if packed.zeros is None:
+        return Packed(packed.format, words, scales.contiguous().view(torch.int32).mT.contiguous(), None, packed.factor)
+    return Packed(packed.format, words, scales.mT.to(dtype).contiguous(), _widen(packed.zeros, groups).mT.contiguous())
+
+
+def _widen(x: Tensor, columns: int) -> Tensor:
+    return x if x.shape[2] == columns else pad(x, (0, columns - x.shape[2]))
+
+
+@triton.constexpr_function
+def nvfp4_shortfall(card: Card, dtype: tl.dtype) -> float:
+    """What `load_weights` leaves NVFP4 values short by. The largest scale could not take all of the exponent's bias."""
+    return {tl.float16: 2.0**7, tl.bfloat16: 2.0**8}.get(dtype, 1.0) if card.ptx else 1.0
+
+
+@triton.constexpr_function
+def _scale_assembly(dtype: tl.dtype) -> str:
+    """Four e4m3 bytes to four 16-bit scales, times 2^7 in float16 and 2^118 in bfloat16."""
+    if dtype == tl.float16:
+        move = "shl.b32 a, $4, 7; shr.b32 b, $4, 1; and.b32 a, a, 0x3F803F80; and.b32 b, b, 0x3F803F80;"
+        grow = "mov.b32 m, 0x78007800; mul.f16x2 a, a, m; mul.f16x2 b, b, m;"
+    else:
+        move = "shl.b32 a, $4, 4; shr.b32 b, $4, 4; and.b32 a, a, 0x07F007F0; and.b32 b, b, 0x07F007F0;"
+        grow = (
+            "mov.b32 m, 0x7B007B00; mov.b32 z, 0x80008000;" + 2 * "fma.rn.bf16x2 a, a, m, z; fma.rn.bf16x2 b, b, m, z;"
+        )
+    return f"{{ .reg .b32 a, b, m, z; {move} {grow} mov.b32 {{$0, $2}}, a; mov.b32 {{$1, $3}}, b; }}"
+
+
+@triton.constexpr_function
+def _e2m1_assembly(dtype: tl.dtype, nibble: int) -> str:
+    """Two codes at once: put the sign and the three other bits where the type has them, and scale."""
+    shift, mask, kind = (3, "0x0E000E00", "f16x2") if dtype == tl.float16 else (6, "0x01C001C0", "bf16x2")
+    return (
+        f"{{ .reg .b32 s, m, z; shl.b32 s, $1, {12 - 4 * nibble}; shr.b32 m, s, {shift}; and.b32 s, s, 0x80008000; "
+        f"lop3.b32 m, m, {mask}, s, 0xEA; mov.b32 z, 0x80008000; fma.rn.{kind} $0, m, $2, z; }}"
+    )
+
+
+@triton.constexpr_function
+def _int4_assembly(dtype: tl.dtype, nibble: int) -> str:
+    """Two codes at once: as the low bits of a large power of two, less the zero point spelled the same way."""
+    large, minus_one, kind = ("6400", "BC00", "f16x2") if dtype == tl.float16 else ("4300", "BF80", "bf16x2")
+    return (
+        f"{{ .reg .b32 q, p, c; shr.b32 q, $1, {4 * nibble}; lop3.b32 q, q, 0x000F000F, 0x{large * 2}, 0xEA; "
+        f"or.b32 p, $3, 0x{large * 2}; mov.b32 c, 0x{minus_one * 2}; fma.rn.{kind} q, p, c, q; "
+        f"mov.b32 c, 0x80008000; fma.rn.{kind} $0, q, $2, c; }}"
+    )
+
+
+@triton.jit
+def _nvfp4_columns(CARD: constexpr, words: Val, scales: Val, NIBBLE: constexpr, DTYPE: constexpr) -> Val:
+    if CARD.ptx and DTYPE != tl.float32:
+        scale = tl.inline_asm_elementwise(_scale_assembly(DTYPE), "=h,=h,=h,=h,r", [scales], (tl.int16,) * 4, True, 1)[
+            NIBBLE
+        ]
+        values = tl.inline_asm_elementwise(
+            _e2m1_assembly(DTYPE, NIBBLE), "=r,r,r", [words, scale[:, :, None]], DTYPE.value, True, 2
+        )
+    else:
+        code = words >> 4 * NIBBLE
+        tiny = ((code & 8) << 12 | (code & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32)
+        values = (tiny * (decode_e4m3(scales >> 8 * NIBBLE & 0xFF) * 2.0**14)[:, :, None]).to(DTYPE)
+    return values
+
+
+@triton.jit
+def _int4_columns(
+    CARD: constexpr, words: Val, scales: Ptr, zeros: Ptr, groups: Val, NIBBLE: constexpr, DTYPE: constexpr
+) -> Val:
+    scale, zero = tl.load(scales + groups)[:, :, None], tl.load(zeros + groups).to(tl.int16)[:, :, None]
+    if CARD.ptx and DTYPE != tl.float32:
+        values = tl.inline_asm_elementwise(
+            _int4_assembly(DTYPE, NIBBLE), "=r,r,r,r", [words, scale, zero], DTYPE.value, True, 2
+        )
+    else:
+        values = (((words >> 4 * NIBBLE & 15) - zero).to(tl.float32) * scale.to(tl.float32)).to(DTYPE)
+    return values
+
+
+@triton.jit
+def load_weights(
+    CARD: constexpr, codes: Ptr, scales: Ptr, zeros: Ptr, matrix: Val, row: Val, first: Val, FORMAT: constexpr,
+    N: constexpr, K: constexpr, DEPTH: constexpr, DTYPE: constexpr,
+) -> Val:  # fmt: skip
+    """Return DEPTH columns from `first` on, for the given row of each given matrix in the stack."""
+    tall: constexpr = FORMAT.block[0]
+    wide: constexpr = FORMAT.block[1]
+    if FORMAT.kind == "dense" or FORMAT.kind == "fp8":
+        k = first + tl.arange(0, DEPTH)[None, :]
+        weights = tl.load(codes + (matrix * N + row)[:, None] * K + k, (K % DEPTH == 0) | (k < K), 0)
+        if FORMAT.kind == "fp8":
+            scales += (matrix * triton.cdiv(N, tall) + row // tall) * triton.cdiv(K, wide)
+            if wide % DEPTH == 0 or wide >= K:
+                scale = tl.load(scales + first // wide)[:, None]
+            else:
+                scale = tl.load(scales[:, None] + k // wide, k < K, 0.0)
+            if CARD.fp8:
+                weights = weights.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+            else:
+                weights = decode_e4m3(weights)
+            weights = (weights * scale).to(DTYPE)
+    else:
+        runs: constexpr = triton.cdiv(K, 64)
+        run = first // 64 + tl.arange(0, DEPTH // 64)[None, :]
+        words = tl.load(
+            codes + (matrix * N + row)[:, None] * (16 * runs) + first // 64 * 16 + tl.arange(0, DEPTH // 4)[None, :]
+        )
+        words = tl.reshape(words, (row.shape[0], DEPTH // 64, 16))
+        if FORMAT.kind == "nvfp4":
+            four = tl.load(scales + (matrix[:, None] * runs + run) * N + row[:, None])
+            a, b = _nvfp4_columns(CARD, words, four, 0, DTYPE), _nvfp4_columns(CARD, words, four, 1, DTYPE)
+            c, d = _nvfp4_columns(CARD, words, four, 2, DTYPE), _nvfp4_columns(CARD, words, four, 3, DTYPE)
+        else:
+            groups = (matrix[:, None] * triton.cdiv(64 * runs, wide) + 64 * run // wide) * N + row[:, None]
+            a = _int4_columns(CARD, words, scales, zeros, groups, 0, DTYPE)
+            b = _int4_columns(CARD, words, scales, zeros, groups + 16 // wide * N, 1, DTYPE)
+            c = _int4_columns(CARD, words, scales, zeros, groups + 32 // wide * N, 2, DTYPE)
+            d = _int4_columns(CARD, words, scales, zeros, groups + 48 // wide * N, 3, DTYPE)
+        weights = tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), (0, 1, 4, 3, 2))
+        weights = tl.reshape(weights, (row.shape[0], DEPTH))
+    return weights

@@ -1,0 +1,84 @@
+"""Host memory of an exact size that the device can read. torch's pinned allocator would round 47.7 GiB up to 64."""
+
+import ctypes
+import mmap
+import resource
+import weakref
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from flashover.plan.sizes import gib
+from flashover.spec.errors import SettingsError
+
+_PORTABLE_AND_MAPPED = 1 | 2
+
+
+def map_bytes(size: int, descriptor: int | None = None) -> Tensor:
+    """Return private memory, or that of a memfd which other processes map too."""
+    if size == 0:
+        return torch.empty(0, dtype=torch.uint8)
+    if descriptor is None:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    else:
+        mapping = mmap.mmap(descriptor, size)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # huge pages fill and pin faster, but a kernel may be built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+class HostMemory:
+    """Once pinned, the bytes stay so for as long as this object lives."""
+
+    def __init__(self, data: Tensor, device: torch.device) -> None:
+        self.data, self._device = data, device
+        self._reachable = device.type != "cuda" or data.nbytes == 0
+
+    def pin(self) -> int:
+        """Return the address as the device sees it. Memory that is already filled pins several times faster."""
+        if not self._reachable:
+            runtime = torch.cuda.cudart()
+            status = runtime.cudaHostRegister(self.data.data_ptr(), self.data.nbytes, _PORTABLE_AND_MAPPED)
+            if int(status) != 0:
+                raise _refusal(self.data.nbytes, runtime.cudaGetErrorString(status))
+            weakref.finalize(self, _unpin, self.data, self._device).atexit = False
+            self._reachable = True
+        if torch.version.hip and self._device.type == "cuda" and self.data.nbytes:
+            return _amd_address(self.data)
+        return self.data.data_ptr()  # the same on both sides, under CUDA's unified addressing
+
+
+def finish_work(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _amd_address(data: Tensor) -> int:
+    """ROCm may map registered memory elsewhere. Going through torch's own library finds the runtime that it loaded."""
+    address, runtime = ctypes.c_void_p(), ctypes.CDLL(torch._C.__file__)
+    status = runtime.hipHostGetDevicePointer(ctypes.byref(address), ctypes.c_void_p(data.data_ptr()), 0)
+    if status or not address.value:
+        raise _refusal(data.nbytes, f"hipHostGetDevicePointer gave error {status}")
+    return address.value
+
+
+def _unpin(data: Tensor, device: torch.device) -> None:
+    finish_work(device)
+    torch.cuda.cudart().cudaHostUnregister(data.data_ptr())
+
+
+def _refusal(size: int, reason: str) -> SettingsError:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY or limit >= size:
+        remedy = "Free that much memory"
+    else:
+        remedy = (
+            f"This process may lock only {limit / 2**20:,.0f} MiB. Lift the limit with `ulimit -l unlimited` or, for a "
+            "container, `--ulimit memlock=-1`"
+        )
+    return SettingsError(
+        f"The driver refused to pin {gib(size)} of host memory ({reason}). {remedy}, or lower "
+        "--ple-host-memory, so that more of the PLE table is read from its files."
+    )

@@ -1,0 +1,102 @@
+"""Groups of tensors that kernels take together.
+
+A ring, [slots, length, width], keeps a sequence's last few values at `position % length`. Kernels never read state
+from before position 0, so a slot needs no clearing between sequences.
+
+A product may be returned in parts, [parts, tokens, width], whose sum is the result. The kernel that reads it next
+adds them, which lets a narrow product fill the card without a launch or an atomic for the sum.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from flashover.spec.config import AttentionConfig, DeltaNetConfig
+
+
+@dataclass(frozen=True)
+class Update:
+    """A block's output, still to be added to the streams: `streams[t, s] += gate[t, s] * sum(parts)[t]`."""
+
+    gate: Tensor  # [tokens, streams] float32
+    parts: Tensor  # [parts, tokens, hidden]
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    """All in float32."""
+
+    config: DeltaNetConfig
+    epsilon: float
+    taps: Tensor  # [taps, channels], oldest first
+    rate: Tensor  # [value heads] exp(A_log)
+    bias: Tensor  # [value heads]
+    norm: Tensor  # [value width]
+
+
+@dataclass(frozen=True)
+class DeltaNetState:
+    ring: Tensor  # [slots, length, channels] the convolution's inputs
+    memory: Tensor  # [slots, value heads, key width, value width] float32
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    """The norms' `1 + w`, in float32."""
+
+    config: AttentionConfig
+    epsilon: float
+    query_norm: Tensor
+    key_norm: Tensor
+    index_query_norm: Tensor
+    index_key_norm: Tensor
+
+
+@dataclass(frozen=True)
+class AttentionState:
+    keys: Tensor  # [pages * page size, key heads, width]
+    values: Tensor  # like keys
+    blocks: Tensor  # [pages * page size / block, index width] compressed index keys
+    ring: Tensor  # [slots, length, index width] raw index keys, for the open block
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: Tensor  # [tokens, active] int32, likeliest first
+    weights: Tensor  # [tokens, active] float32
+    shared: Tensor  # [tokens, shared width] the shared expert's hidden values, already gated
+    counts: Tensor  # [experts] int32 tokens sent to each
+    members: Tensor | None = None  # [experts, tokens] each expert's `token * active + choice`, in any order
+
+
+@dataclass(frozen=True)
+class NgramHash:
+    """All in int64."""
+
+    multipliers: Tensor  # [n-gram length]
+    sizes: Tensor  # [heads]
+    offsets: Tensor  # [heads]
+    boundary: int
+
+
+@dataclass(frozen=True)
+class PleWeights:
+    """All in float32. The norms are `1 + w`, [streams, hidden]."""
+
+    epsilon: float
+    dilation: int
+    key_norm: Tensor
+    query_norm: Tensor
+    conv_norm: Tensor
+    taps: Tensor  # [taps, streams * hidden], oldest first
+
+
+@dataclass(frozen=True)
+class SamplingState:
+    """What sampling knows of each slot."""
+
+    knobs: Tensor  # [slots, 7] float32: temperature, top-k, top-p, min-p, presence, frequency, repetition
+    seeds: Tensor  # [slots] int64
+    seen: Tensor  # [slots, vocabulary] int32: twice the times generated, plus 1 if in the prompt
+    bias: Tensor  # [slots, vocabulary] float32
+    allowed: Tensor | None  # [slots, drafts + 1, words] int32: a bit for each token, by the number of drafts before it

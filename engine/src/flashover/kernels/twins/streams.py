@@ -1,0 +1,32 @@
+"""Hyper-connections: adding to the residual streams, float32 [tokens, streams, hidden], and reading from them."""
+
+import torch
+from torch import Tensor
+
+from flashover.kernels.operands import Update
+from flashover.kernels.twins.common import normalise
+
+
+def inject(streams: Tensor, update: Update) -> None:
+    streams += update.gate[:, :, None] * update.parts.float().sum(0)[:, None]
+
+
+def inject_and_norm(
+    streams: Tensor, update: Update | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    """Apply the update in place, and return the streams, each normed by itself."""
+    if update is not None:
+        inject(streams, update)
+    return normalise(streams, weight, epsilon).to(dtype)
+
+
+def mix_streams(normed: Tensor, lowered: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a block's input, [tokens, hidden], and the gate for its output, [tokens, streams or none].
+
+    `lowered` holds, in parts, the low-rank projection of the normed streams and then the gate's logits.
+    """
+    rank = up.shape[1]
+    lowered = lowered.sum(0) / normed.shape[1]
+    hidden = torch.nn.functional.silu(lowered[:, :rank]).to(normed.dtype)
+    weights = torch.sigmoid(hidden.float() @ up.float().T).view_as(normed)
+    return (weights * normed).mean(1).to(normed.dtype), 2 * torch.sigmoid(lowered[:, rank:])

@@ -1,0 +1,90 @@
+// One projection of the routed experts, for many tokens. A job is up to TOKENS of an expert's (token, choice) pairs and
+// a tile of its rows, and blocks take jobs in turn. When GATED, a tile is half gate rows and half the same up rows.
+#include <product.cuh>
+#include <unpack.cuh>
+
+constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS, TILES = ceiling(N, OUTPUTS), SHARE = ceiling(EXPERTS, 32);
+
+struct Memory {
+  Product product;
+  int ends[32 * SHARE];  // the groups of pairs that the experts up to each one have
+  int sources[TOKENS], targets[TOKENS];
+  float weights[TOKENS];
+};
+
+struct Unpacked {
+  static constexpr int DEEP = DEPTH / 64, EACH = ROWS * DEEP * 2 / THREADS;
+  Stack stack;
+  int expert, first_row;
+  Unit units[EACH];
+
+  // Eight threads in a row take both sides of every other row, which puts their stores in different banks.
+  template <class Visit> INLINE void each(Visit visit) {
+    UNROLLED(i, EACH) {
+      const u32 place = i * THREADS + threadIdx.x, band = place / (8 * DEEP);
+      visit(units[i], band / 2 * 8 + (place & 6) + band % 2, place / 8 % DEEP, place % 2);
+    }
+  }
+  INLINE void fetch(int first) {
+    each([&](Unit& unit, int row, int run, int side) {
+      const int matrix = GATED ? 2 * expert + row / OUTPUTS : expert;
+      unit.fetch(stack, matrix, min(first_row + row % OUTPUTS, N - 1), first / 64 + run, side);
+    });
+  }
+  INLINE void put(Tile<ROWS, DEPTH>& tile) {
+    each([&](Unit& unit, int row, int run, int side) {
+      UNROLLED(j, 4) tile.put(row, 64 * run + unit.column(side, j), unit.unpack(j));
+    });
+  }
+};
+
+INLINE void count_groups(int* ends, const int* counts, int held) {
+  int own[SHARE], total = 0;
+  UNROLLED(i, SHARE) {
+    const int expert = lane() * SHARE + i;
+    own[i] = total += expert < held ? ceiling(load(counts + expert), TOKENS) : 0;
+  }
+  int through = total;
+  UNROLLED(level, 5) {
+    const int earlier = shuffle(through, max(lane() - (1 << level), 0));
+    if (lane() >= 1 << level) through += earlier;
+  }
+  UNROLLED(i, SHARE) ends[lane() * SHARE + i] = through - total + own[i];
+}
+
+KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, const Scale* scales, const u8* zeros,
+                       const float* factor, const float* __restrict__ weights, const int* __restrict__ counts,
+                       const int* __restrict__ members, int tokens, int first_held, int held) {
+  Memory& memory = shared<Memory>();
+  const Stack stack = {codes, scales, zeros, factor};
+  if (warp() == 0) count_groups(memory.ends, counts + first_held, held);
+  __syncthreads();
+
+  for (int job = blockIdx.x; job < memory.ends[held - 1] * TILES; job += gridDim.x) {
+    const int group = job / TILES, first_row = job % TILES * OUTPUTS;
+    int expert = 0;
+    for (int last = held - 1; expert < last;) {
+      const int middle = (expert + last) / 2;
+      if (memory.ends[middle] > group) last = middle;
+      else expert = middle + 1;
+    }
+    const int skipped = (group - (expert ? memory.ends[expert - 1] : 0)) * TOKENS;
+    const int live = min(TOKENS, load(counts + first_held + expert) - skipped);
+    if (thread() < TOKENS) {
+      const int pair = load(members + i64(first_held + expert) * tokens + skipped + min(thread(), live - 1));
+      memory.sources[thread()] = GATED ? pair / ACTIVE : pair;
+      memory.targets[thread()] = GATED ? pair : pair % ACTIVE * tokens + pair / ACTIVE;
+      if (!GATED) memory.weights[thread()] = HEADROOM * load(weights + pair);
+    }
+    const float scale = stack.shortfall(GATED ? 2 * expert : expert), up = GATED ? stack.shortfall(2 * expert + 1) : 0;
+    __syncthreads();
+    product<OUTPUTS>(
+        memory.product, live, 0, K, [&](int pair) { return x + i64(memory.sources[pair]) * K; },
+        Unpacked{stack, expert, first_row}, [&](int pair, int row, const float* sums) {
+          const float sum = scale * sums[row];
+          if (N % OUTPUTS == 0 || first_row + row < N)
+            store(out + i64(memory.targets[pair]) * N + first_row + row,
+                  GATED ? activate(sum, up * sums[OUTPUTS + row]) : sum * memory.weights[pair]);
+        });
+  }
+}

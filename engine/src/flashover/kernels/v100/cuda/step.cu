@@ -1,0 +1,111 @@
+// DeltaNet for one head of a row of up to MOST tokens, with the state in registers: a thread has four values of a band
+// of keys. With `corrections`, the tokens are only tried: what they would write goes there, and the state stays.
+#include <tiles.cuh>
+
+constexpr int ACROSS = VALUE_WIDTH / 4, BANDS = THREADS / ACROSS, EACH = KEY_WIDTH / BANDS;
+constexpr int OWN_CHANNELS = 2 * KEY_WIDTH + VALUE_WIDTH;
+
+struct alignas(16) Four { float at[4]; };
+struct Memory {
+  Four recalled[2][BANDS][ACROSS], answered[2][BANDS][ACROSS];  // by turns, which saves a barrier
+  float mixed[MOST][OWN_CHANNELS], gates[MOST][VALUE_WIDTH], outputs[MOST][VALUE_WIDTH];
+  float betas[MOST], decays[MOST], overlaps[MOST];
+};
+
+KERNEL step(const half* __restrict__ projected, half* ring, float* states, float* corrections,
+            const float* __restrict__ taps, const float* __restrict__ rate, const float* __restrict__ bias,
+            const float* __restrict__ norm, half* out, const int* __restrict__ slots, const int* __restrict__ positions,
+            int key_heads, int count, int length, int kept_width) {
+  const int head = blockIdx.x, heads = gridDim.x, group = heads / key_heads, first = blockIdx.y * count;
+  const int channels = 2 * key_heads * KEY_WIDTH + heads * VALUE_WIDTH, stride = channels + heads * (VALUE_WIDTH + 2);
+  const int start = load(positions + first), band = thread() / ACROSS, own = thread() % ACROSS;
+  const i64 slot = load(slots + first);
+  projected += i64(first) * stride, ring += slot * length * channels;
+  Four* state = (Four*)states + ((slot * heads + head) * KEY_WIDTH + band * EACH) * ACROSS + own;
+  Four m[EACH] = {};
+  if (start > 0) UNROLLED(i, EACH) m[i] = load(state + i * ACROSS);
+
+  Memory& memory = shared<Memory>();
+  if (thread() < count) {
+    const half* logits = projected + (thread() + 1) * stride - 2 * heads + head;
+    memory.betas[thread()] = sigmoid(widen(load(logits)));
+    memory.decays[thread()] = __expf(-load(rate + head) * softplus(widen(load(logits + heads)) + load(bias + head)));
+  }
+  for (int i = thread(); i < OWN_CHANNELS + VALUE_WIDTH; i += THREADS) {
+    const int value = i - 2 * KEY_WIDTH;
+    int channel = (i / KEY_WIDTH * key_heads + head / group) * KEY_WIDTH + i % KEY_WIDTH;  // of a query or a key
+    if (value >= 0) channel = 2 * key_heads * KEY_WIDTH + head * VALUE_WIDTH + value;
+    if (value >= VALUE_WIDTH) channel += (heads - 1) * VALUE_WIDTH;  // the values' gate
+    float x[TAPS - 1 + MOST] = {}, weights[TAPS];
+    float* fresh = x + TAPS - 1;
+    UNROLLED(t, MOST) if (t < count) fresh[t] = widen(load(projected + t * stride + channel));
+    if (value >= VALUE_WIDTH) {
+      const float weight = load(norm + value - VALUE_WIDTH);
+      UNROLLED(t, MOST) memory.gates[t][value - VALUE_WIDTH] = weight * sigmoid(fresh[t]) * (SILU ? fresh[t] : 1);
+      continue;
+    }
+    UNROLLED(tap, TAPS) {
+      const int position = start - (TAPS - 1) + tap;
+      weights[tap] = load(taps + tap * channels + channel);
+      if (tap < TAPS - 1 && position >= 0) x[tap] = widen(load(ring + (position & length - 1) * channels + channel));
+    }
+    UNROLLED(t, MOST) {
+      float total = 0;
+      UNROLLED(tap, TAPS) total += weights[tap] * x[t + tap];
+      memory.mixed[t][i] = value < 0 ? total * sigmoid(total) : rounded(total * sigmoid(total));
+      // The ring is too long for this to meet the read of another head of the group.
+      if (t < count && (value >= 0 || head % group == 0))
+        store(ring + (start + t & length - 1) * channels + channel, fresh[t]);
+    }
+  }
+  __syncthreads();
+
+  for (int t = warp(); t < count; t += WARPS) {  // rounded as in prefill, so that the lanes agree
+    float *q = memory.mixed[t], *k = q + KEY_WIDTH, qq = 0, kk = 0, qk = 0;
+    for (int i = lane(); i < KEY_WIDTH; i += 32) qq += q[i] * q[i], kk += k[i] * k[i];
+    qq = rsqrtf(warp_sum(qq) + 1e-6f), kk = rsqrtf(warp_sum(kk) + 1e-6f);
+    for (int i = lane(); i < KEY_WIDTH; i += 32) {
+      q[i] = rounded(q[i] * qq), k[i] = rounded(k[i] * kk);
+      qk += q[i] * k[i];
+    }
+    qk = warp_sum(qk);
+    if (lane() == 0) memory.overlaps[t] = qk;
+  }
+  __syncthreads();
+
+  _Pragma("unroll 1") for (int t = 0; t < count; ++t) {
+    const float *q = memory.mixed[t], *k = q + KEY_WIDTH, *v = k + KEY_WIDTH, decay = memory.decays[t];
+    Four recalled = {}, answered = {}, correction = {};
+    UNROLLED(i, EACH) UNROLLED(j, 4) {
+      m[i].at[j] *= decay;
+      recalled.at[j] += k[band * EACH + i] * m[i].at[j], answered.at[j] += q[band * EACH + i] * m[i].at[j];
+    }
+    memory.recalled[t % 2][band][own] = recalled, memory.answered[t % 2][band][own] = answered;
+    __syncthreads();
+    UNROLLED(b, BANDS) UNROLLED(j, 4) correction.at[j] += memory.recalled[t % 2][b][own].at[j];
+    UNROLLED(j, 4) correction.at[j] = memory.betas[t] * (v[4 * own + j] - correction.at[j]);
+    UNROLLED(i, EACH) UNROLLED(j, 4) m[i].at[j] += k[band * EACH + i] * correction.at[j];
+    if (band == 0) {
+      answered = {};
+      UNROLLED(b, BANDS) UNROLLED(j, 4) answered.at[j] += memory.answered[t % 2][b][own].at[j];
+      UNROLLED(j, 4) answered.at[j] += memory.overlaps[t] * correction.at[j];
+      UNROLLED(j, 4) memory.outputs[t][4 * own + j] = answered.at[j] * (1 / sqrtf(KEY_WIDTH));
+    }
+    if (corrections) {
+      float* written = corrections + ((slot * MOST + t) * heads + head) * kept_width;
+      if (thread() < KEY_WIDTH) store(written + thread(), k[thread()]);
+      if (band == 1) UNROLLED(j, 4) store(written + KEY_WIDTH + 4 * own + j, correction.at[j]);
+      if (thread() == 0) store(written + KEY_WIDTH + VALUE_WIDTH, decay);
+    }
+  }
+  if (!corrections) UNROLLED(i, EACH) store(state + i * ACROSS, m[i]);
+  __syncthreads();
+
+  for (int t = warp(); t < count; t += WARPS) {
+    float squares = 0;
+    for (int i = lane(); i < VALUE_WIDTH; i += 32) squares += memory.outputs[t][i] * memory.outputs[t][i];
+    const float scale = rsqrtf(warp_sum(squares) / VALUE_WIDTH + EPSILON);
+    for (int i = lane(); i < VALUE_WIDTH; i += 32)
+      store(out + (i64(first + t) * heads + head) * VALUE_WIDTH + i, memory.outputs[t][i] * scale * memory.gates[t][i]);
+  }
+}

@@ -1,0 +1,66 @@
+"""The routed experts, in the layout of `gpu/unpack.py`."""
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from flashover.kernels.gpu import experts
+from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.unpack import RUN
+from flashover.kernels.operands import Routing
+from flashover.kernels.v100.program import Constant, Launch, Program
+from flashover.weights.packed import Packed
+
+# Each format's number in unpack.cuh, the types of its codes and scales, and the steps of it that fit the registers.
+_FORMATS = {
+    "dense": (0, "half", "float", 2),
+    "fp8": (1, "u8", "float", 5),
+    "nvfp4": (2, "short", "u32", 5),
+    "int4": (3, "short", "half", 5),
+}
+_BLOCKS_A_PROCESSOR = 12  # whole rounds, whether two, three or four fit at once
+
+
+def run_experts(
+    card: Card, launch: Launch, x: Tensor, routing: Routing, held: range, gate_up: Packed, down: Packed, out: Tensor
+) -> None:
+    width = gate_up.codes.shape[1]
+    if x.dtype != torch.float16 or not (_suits(gate_up, x.shape[1]) and _suits(down, width)):
+        return experts.run_experts(card, x, routing, held, gate_up, down, out)
+    if routing.members is not None and len(held) < len(routing.counts):
+        out.zero_()
+    hidden = x.new_empty(routing.experts.numel(), width)
+    _product(card, launch, x, gate_up, hidden, routing, held, gated=True)
+    _product(card, launch, hidden, down, out, routing, held, gated=False)
+
+
+def _suits(weights: Packed, columns: int) -> bool:
+    """A load takes 16 bytes, which must lie in one row and share a scale. A token's inputs must fit shared memory."""
+    if weights.format.kind == "fp8" and (columns % 16 or min(weights.format.block[1], columns) % 16):
+        return False
+    return columns % 8 == 0 and columns <= 16384
+
+
+def _product(
+    card: Card, launch: Launch, x: Tensor, weights: Packed, out: Tensor, routing: Routing, held: range, gated: bool
+) -> None:
+    (tokens, active), count, width, columns = routing.experts.shape, len(routing.counts), out.shape[-1], x.shape[1]
+    (number, code, scale, at_once), (block_rows, block_columns) = _FORMATS[weights.format.kind], weights.format.block
+    constants: dict[str, Constant] = {
+        "FORMAT": number, "Code": code, "Scale": scale, "BLOCK_ROWS": block_rows, "BLOCK_COLUMNS": block_columns,
+        "N": width, "K": columns, "ACTIVE": active, "GATED": gated, "Out": "half" if gated else "float",
+    }  # fmt: skip
+    pairs, first, last = tokens * active, (x, out, *weights.tensors(), routing.weights), (tokens, held.start, len(held))
+    if routing.members is None:
+        steps = cdiv(columns, 2 * RUN)
+        warps = min(4, cdiv(steps, at_once))
+        program = Program.of("single_experts", 32 * warps, **constants, AT_ONCE=min(at_once, cdiv(steps, warps)))
+        launch(program, (cdiv(width * (1 + gated), 16), pairs), *first, routing.experts, *last)
+        return
+    # Few tokens only stream the weights, so small tiles spread them out. Many are bound by unpacking, once for a tile.
+    group, rows, depth, resident = (16, 64, 128, 4) if experts.expected_load(routing) < 8 else (64, 128, 64, 2)
+    jobs = min(pairs, pairs // group + len(held)) * cdiv(width * (1 + gated), rows)
+    program = Program.of(
+        "grouped_experts", 128, **constants, EXPERTS=count, TOKENS=group, ROWS=rows, DEPTH=depth, RESIDENT=resident
+    )
+    launch(program, (min(jobs, _BLOCKS_A_PROCESSOR * card.processors),), *first, routing.counts, routing.members, *last)

@@ -1,0 +1,79 @@
+"""Compiles programs with NVRTC, which needs no GPU, and launches them through the driver."""
+
+from typing import Any
+
+import torch
+
+from flashover.kernels.v100.program import Argument, Program, headers, parameters
+from flashover.spec.compile_cache import CompileCache, Entry
+from flashover.spec.errors import EngineError, SettingsError
+
+try:
+    from cuda.bindings import driver, nvrtc  # type: ignore[import-untyped, import-not-found]
+except ImportError as error:
+    raise SettingsError(
+        f"The V100's kernels need NVRTC, which a CUDA build of torch brings ({error}). Install one, or run "
+        "`pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`."
+    ) from None
+
+
+class Compiler:
+    def __init__(self, sm: int, cache: CompileCache | None) -> None:
+        self._sm, self._cache = sm, cache
+        self._binaries: dict[Program, bytes] = {}
+        self._toolchain = "NVRTC {}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+        if sm not in _checked(nvrtc.nvrtcGetSupportedArchs())[0]:
+            raise SettingsError(
+                f"{self._toolchain} cannot compile for sm_{sm}. The V100 needs CUDA 12: install torch==2.10.0."
+            )
+        self._options = [f"--gpu-architecture=sm_{sm}".encode(), b"--std=c++17", b"--device-as-default-execution-space"]
+
+    def binary(self, program: Program) -> bytes:
+        if program not in self._binaries:
+            source = program.source()
+            key = repr((self._toolchain, self._options, headers(), source))
+            entry = self._cache.get(key) if self._cache else None
+            if entry is None:
+                files = {"kernel.cubin": self._compile(program, source)}
+                entry = Entry(program.name, f"sm{self._sm}", self._toolchain, files)
+                if self._cache:
+                    self._cache.put(key, entry)
+            self._binaries[program] = entry.files["kernel.cubin"]
+        return self._binaries[program]
+
+    def _compile(self, program: Program, source: str) -> bytes:
+        names, texts = ([text.encode() for text in column] for column in (headers(), headers().values()))
+        (unit,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), program.name.encode(), len(names), texts, names))
+        try:
+            if nvrtc.nvrtcCompileProgram(unit, len(self._options), self._options)[0]:
+                log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(unit)))
+                _checked(nvrtc.nvrtcGetProgramLog(unit, log))
+                raise EngineError(f"{self._toolchain} could not compile {program}:\n{log[:-1].decode()}")
+            binary = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(unit)))
+            _checked(nvrtc.nvrtcGetCUBIN(unit, binary))
+            return bytes(binary)
+        finally:
+            nvrtc.nvrtcDestroyProgram(unit)
+
+
+class Launcher:
+    """For the current device. A program's first launch loads it, and so must come before any graph's capture of it."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._functions: dict[Program, Any] = {}
+
+    def __call__(self, program: Program, grid: tuple[int, ...], *arguments: Argument) -> None:
+        if (function := self._functions.get(program)) is None:
+            torch.cuda.current_stream().synchronize()  # makes torch's context current in this thread
+            (module,) = _checked(driver.cuModuleLoadData(self._compiler.binary(program)))
+            (function,) = _checked(driver.cuModuleGetFunction(module, program.name.encode()))
+            self._functions[program] = function
+        blocks, stream = (*grid, 1, 1)[:3], torch.cuda.current_stream().cuda_stream
+        _checked(driver.cuLaunchKernel(function, *blocks, program.threads, 1, 1, 0, stream, parameters(arguments), 0))
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise EngineError(f"CUDA answered {result[0].name}. Run `flashover selftest`, and report what it prints.")
+    return result[1:]

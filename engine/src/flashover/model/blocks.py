@@ -1,0 +1,109 @@
+"""The blocks of a layer. Each maps its input, [tokens, hidden], to its output in parts, [parts, tokens, hidden].
+
+A rank holds a share of each block, as `plan.layout.shard` describes, and the stage adds the ranks' parts.
+"""
+
+import torch
+from torch import Tensor
+
+from flashover.kernels.batch import Batch
+from flashover.kernels.operands import AttentionState, AttentionWeights, DeltaNetState, DeltaNetWeights
+from flashover.model.loading import Loader
+from flashover.plan.layout import Capacity
+from flashover.plan.sizes import correction_width, ring_length
+from flashover.spec.shapes import layer_module
+
+
+class DeltaNet:
+    def __init__(self, load: Loader, layer: int, capacity: Capacity) -> None:
+        prefix, whole, config = f"layers.{layer}.linear_attn.", load.config.deltanet, load.own.deltanet
+        self.kernels = load.kernels
+        keys, values, heads = map(load.group.share, (whole.keys, whole.values, whole.value_heads))
+        channels = [keys, _shifted(keys, whole.keys), _shifted(values, 2 * whole.keys)]
+        pieces = [("qkv", which) for which in channels] + [("z", values), ("b", heads), ("a", heads)]
+        self.project = torch.cat([load.rows(f"{prefix}in_proj_{name}", which) for name, which in pieces])
+        self.output = load.columns(prefix + "out_proj", values)
+        self.weights = DeltaNetWeights(
+            config,
+            load.config.epsilon,
+            taps=load.taps(prefix + "conv1d")[:, [channel for which in channels for channel in which]].contiguous(),
+            rate=load.vector(prefix + "A_log")[heads].exp(),
+            bias=load.vector(prefix + "dt_bias")[heads],
+            norm=load.vector(prefix + "norm.weight"),  # the one norm that is not centred on zero
+        )
+        new, slots = self.project.new_zeros, capacity.slots
+        self.state = DeltaNetState(
+            ring=new(slots, ring_length(config.taps - 1, capacity.drafts), config.channels),
+            memory=new(slots, config.value_heads, config.key_width, config.value_width, dtype=torch.float32),
+        )
+        tried = capacity.drafts + 1 if capacity.drafts else 0
+        self.corrections = self.state.memory.new_zeros(slots, tried, config.value_heads, correction_width(config))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels = self.kernels
+        projected = kernels.linear(x, self.project)
+        if batch.verifying:
+            mixed = kernels.try_deltanet(projected, self.weights, self.state, self.corrections, batch)
+        else:
+            mixed = kernels.deltanet(projected, self.weights, self.state, batch)
+        return kernels.linear_parts(mixed, self.output)
+
+
+class SparseAttention:
+    def __init__(self, load: Loader, layer: int, capacity: Capacity) -> None:
+        prefix = f"{layer_module(load.config, layer)}.self_attn."
+        whole, config = load.config.attention, load.own.attention
+        self.kernels = load.kernels
+        first_key_head = load.group.share(whole.key_heads).start
+        keys = _shifted(range(config.key_heads * config.width), first_key_head * config.width)
+        pieces = ("q", load.group.share(2 * whole.heads * whole.width)), ("k", keys), ("v", keys)
+        index = load.matrix(prefix, "indexer.index_qk_proj")
+        self.project = torch.cat([*(load.rows(f"{prefix}{name}_proj", which) for name, which in pieces), index])
+        self.output = load.columns(prefix + "o_proj", load.group.share(whole.heads * whole.width))
+        norms = (
+            load.norm(prefix + name) for name in ("q_norm", "k_norm", "indexer.q_layernorm", "indexer.k_layernorm")
+        )
+        self.weights = AttentionWeights(config, load.config.epsilon, *norms)
+        new, tokens = self.project.new_zeros, capacity.pages * capacity.page_size
+        self.state = AttentionState(
+            keys=new(tokens, config.key_heads, config.width),
+            values=new(tokens, config.key_heads, config.width),
+            blocks=new(tokens // config.block, config.index_width),
+            ring=new(capacity.slots, ring_length(config.block - 1, capacity.drafts), config.index_width),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels, config = self.kernels, self.weights.config
+        projected, queries, index_queries = self.store(x, batch)
+        visible = kernels.choose_blocks(index_queries, self.state, config, batch)
+        return kernels.linear_parts(kernels.attend(queries, projected, visible, self.state, config, batch), self.output)
+
+    def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Store the tokens' keys. Return their projections, queries and index queries."""
+        projected = self.kernels.linear(x, self.project)
+        return projected, *self.kernels.store_keys(projected, self.weights, self.state, batch)
+
+
+class Experts:
+    def __init__(self, load: Loader, layer: int, counts: Tensor) -> None:
+        prefix = f"{layer_module(load.config, layer)}.mlp."
+        self.kernels, self.config, self.counts = load.kernels, load.own.experts, counts
+        self.held, features = map(load.group.share, (self.config.count, load.config.experts.shared_width))
+        shared = (load.rows(f"{prefix}shared_expert.{name}_proj", features) for name in ("gate", "up"))
+        self.project = torch.cat([load.matrix(prefix, "gate"), *shared, load.matrix(prefix, "shared_expert_gate")])
+        self.shared_down = load.columns(prefix + "shared_expert.down_proj", features)
+        self.gate_up = load.experts(layer, "gate_proj", "up_proj")
+        self.down = load.experts(layer, "down_proj")
+        self.output_type = torch.promote_types(load.dtype, torch.bfloat16)  # float16 lacks the range
+
+    def __call__(self, x: Tensor) -> Tensor:
+        kernels = self.kernels
+        routing = kernels.route(kernels.linear_parts(x, self.project), self.config, self.counts, x.dtype)
+        parts = x.new_empty(1 + self.config.active, *x.shape, dtype=self.output_type)
+        kernels.linear(routing.shared, self.shared_down, parts[0])
+        kernels.run_experts(x, routing, self.held, self.gate_up, self.down, parts[1:])
+        return parts
+
+
+def _shifted(which: range, by: int) -> range:
+    return range(which.start + by, which.stop + by)

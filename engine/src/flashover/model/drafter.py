@@ -1,0 +1,47 @@
+"""The MTP layer. From the streams that leave the last layer at p, and the token at p + 1, it predicts that at p + 2."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from flashover.kernels.batch import Batch
+from flashover.model.blocks import SparseAttention
+from flashover.model.layer import HyperConnection, Layer
+from flashover.model.loading import Loader
+from flashover.plan.layout import Capacity
+from flashover.spec.shapes import EMBEDDING, MTP
+
+
+class Drafter:
+    def __init__(self, load: Loader, capacity: Capacity) -> None:
+        self.kernels, self.epsilon, self.embedding = load.kernels, load.config.epsilon, load.tables[EMBEDDING]
+        self.token_norm, self.stream_norm = (load.norm(f"{MTP}.pre_fc_norm_{x}")[None] for x in ("embedding", "hidden"))
+        self.from_token, self.from_stream = (load.matrix(f"{MTP}.", f"fc_{x}") for x in ("embedding", "hidden"))
+        self.counts = torch.zeros(load.config.experts.count, dtype=torch.int32, device=load.source.device)
+        self.layer = Layer(load, load.config.layers, capacity, self.counts)
+        self.read_for_head = HyperConnection(load, f"{MTP}.hyper_connection_mixer.", gated=False)
+
+    def remember(self, streams: Tensor, batch: Batch) -> None:
+        """Store the layer's keys for these positions. Nothing else of it matters where no draft is wanted."""
+        assert isinstance(self.layer.mixer, SparseAttention)
+        x, _ = self.layer.read_for_mixer(self._fuse(streams, batch), None)
+        self.layer.mixer.store(x, batch)
+
+    def advance(self, streams: Tensor, batch: Batch) -> Tensor:
+        """Return new streams, from which the head predicts a draft and the next draft starts."""
+        self.counts.zero_()
+        streams = self._fuse(streams, batch)
+        self.kernels.inject(streams, self.layer(streams, None, batch))
+        return streams
+
+    def _fuse(self, streams: Tensor, batch: Batch) -> Tensor:
+        """The norm takes one mean over all the streams, as vLLM's and SGLang's do."""
+        following = self.kernels.embed(self.embedding, 1, replace(batch, positions=batch.positions + 1))
+        token = self._project(following, self.token_norm, self.from_token)
+        fused = self._project(streams.view(len(streams), 1, -1), self.stream_norm, self.from_stream)
+        return fused.view_as(streams).add_(token[:, None])
+
+    def _project(self, x: Tensor, norm: Tensor, weight: Tensor) -> Tensor:
+        normed = self.kernels.inject_and_norm(x, None, norm, self.epsilon, weight.dtype).view(-1, weight.shape[1])
+        return self.kernels.linear(normed, weight, x.new_empty(normed.shape))

@@ -1,0 +1,49 @@
+"""One layer: a mixer and the experts, each between hyper-connections."""
+
+from torch import Tensor
+
+from flashover.kernels.batch import Batch
+from flashover.kernels.operands import Update
+from flashover.model.blocks import DeltaNet, Experts, SparseAttention
+from flashover.model.loading import Loader
+from flashover.model.ple import Ple
+from flashover.plan.layout import Capacity
+from flashover.spec.shapes import layer_module
+
+
+class HyperConnection:
+    """Reads a block's input from the streams, and the gate with which its output returns to them."""
+
+    def __init__(self, load: Loader, prefix: str, gated: bool = True) -> None:
+        self.kernels, self.epsilon = load.kernels, load.config.epsilon
+        self.norm = load.norm(prefix + "hc_norm").view(load.config.streams, -1)
+        self.down = load.matrix(prefix, "input_mix_weight_down", *(["block_inject_weight"] if gated else []))
+        self.up = load.matrix(prefix, "input_mix_weight_up")
+
+    def __call__(self, streams: Tensor, update: Update | None) -> tuple[Tensor, Tensor]:
+        """The block before's update is applied here, in the pass that has to read the streams anyway."""
+        normed = self.kernels.inject_and_norm(streams, update, self.norm, self.epsilon, self.up.dtype)
+        return self.kernels.mix_streams(normed, self.kernels.linear_parts(normed.flatten(1), self.down), self.up)
+
+
+class Layer:
+    """The MTP layer counts as the one after the last."""
+
+    def __init__(self, load: Loader, index: int, capacity: Capacity, expert_counts: Tensor) -> None:
+        self.kernels, self.sum = load.kernels, load.group.sum
+        module, mixer = layer_module(load.config, index), (*load.config.mixers, "attention")[index]
+        self.ple = Ple(load, index, capacity) if index in load.config.ple.layers else None
+        self.read_for_mixer = HyperConnection(load, f"{module}.attn_hyper_connection.")
+        self.mixer = (DeltaNet if mixer == "deltanet" else SparseAttention)(load, index, capacity)
+        self.read_for_experts = HyperConnection(load, f"{module}.mlp_hyper_connection.")
+        self.experts = Experts(load, index, expert_counts)
+
+    def __call__(self, streams: Tensor, update: Update | None, batch: Batch) -> Update:
+        if self.ple is not None:
+            if update is not None:
+                self.kernels.inject(streams, update)
+            self.ple.add_to(streams, batch)
+            update = None
+        x, gate = self.read_for_mixer(streams, update)
+        x, gate = self.read_for_experts(streams, Update(gate, self.sum(self.mixer(x, batch))))
+        return Update(gate, self.sum(self.experts(x)))

@@ -1,0 +1,80 @@
+"""What every layer is built from: a weight source, a number type, a set of kernels and its stage's ranks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flashover.comm.group import Group
+from flashover.kernels.kernel_set import Kernels
+from flashover.kernels.table import HostTables
+from flashover.plan.layout import shard
+from flashover.spec.census import Census
+from flashover.spec.config import ModelConfig
+from flashover.weights.packed import Packed
+from flashover.weights.source import Projection, WeightSource
+
+_EXPERTS_AT_ONCE = 32  # bounds the memory that loading needs beside the weights themselves
+
+
+@dataclass(frozen=True)
+class Loader:
+    census: Census
+    source: WeightSource
+    dtype: torch.dtype
+    kernels: Kernels
+    tables: HostTables
+    group: Group
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.census.config
+
+    @property
+    def own(self) -> ModelConfig:
+        """The geometry of this rank's share."""
+        return shard(self.config, self.group.width)
+
+    def rows(self, module: str, which: range) -> Tensor:
+        return self.source.piece(f"{module}.weight", self.dtype, 0, which)
+
+    def columns(self, module: str, which: range) -> Tensor:
+        return self.source.piece(f"{module}.weight", self.dtype, 1, which)
+
+    def matrix(self, prefix: str, *modules: str) -> Tensor:
+        """Return the modules' weights one below the other, so that one product serves them all."""
+        weights = [self.source.tensor(f"{prefix}{module}.weight", self.dtype) for module in modules]
+        return torch.cat(weights) if len(weights) > 1 else weights[0]
+
+    def vector(self, name: str) -> Tensor:
+        return self.source.tensor(name, torch.float32)
+
+    def norm(self, module: str) -> Tensor:
+        """A checkpoint's norm weights are centred on zero."""
+        return 1 + self.vector(f"{module}.weight")
+
+    def taps(self, module: str) -> Tensor:
+        return self.vector(f"{module}.weight")[:, 0].T.contiguous()
+
+    def experts(self, layer: int, *projections: Projection) -> Packed:
+        """Return this rank's experts as one stack, in which each expert's projections follow one another."""
+        held, each = self.group.share(self.config.experts.count), len(projections)
+        runs = {first: held[first : first + _EXPERTS_AT_ONCE] for first in range(0, len(held), _EXPERTS_AT_ONCE)}
+        self.source.expect(layer, [(projection, which) for which in runs.values() for projection in projections])
+        stack = None
+        for first, which in runs.items():
+            for place, projection in enumerate(projections):
+                piece = self.kernels.arrange_experts(self.source.experts(layer, projection, which), self.dtype)
+                if stack is None:
+                    stack = _empty_stack(piece, len(held) * each)
+                target = stack[first * each + place : (first + len(which)) * each : each]
+                for destination, values in zip(target.tensors(), piece.tensors(), strict=True):
+                    if destination is not None and values is not None:
+                        destination.copy_(values)
+        assert stack is not None
+        return stack
+
+
+def _empty_stack(like: Packed, count: int) -> Packed:
+    rest = [None if part is None else part.new_empty(count, *part.shape[1:]) for part in like.tensors()[1:]]
+    return Packed(like.format, like.codes.new_empty(count, *like.codes.shape[1:]), *rest)

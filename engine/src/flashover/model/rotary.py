@@ -1,0 +1,39 @@
+"""Rotary angles for positions on three axes. Text has the same position on each."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from flashover.spec.config import RotaryConfig, Yarn
+
+
+class Rotary:
+    def __init__(self, config: RotaryConfig, device: torch.device) -> None:
+        frequencies = 1.0 / config.base ** (torch.arange(0, config.features, 2).float() / config.features)
+        if config.yarn is not None:
+            frequencies = _stretch(frequencies, config, config.yarn)
+        self.frequencies = frequencies.to(device)
+        self.amplitude = 1.0 if config.yarn is None else config.yarn.attention_factor
+        # Pairs take the axes in turn, until height's and width's sections run out and time takes the rest.
+        axes = [pair % 3 if pair // 3 < config.sections[pair % 3] else 0 for pair in range(len(frequencies))]
+        self.axes = torch.tensor(axes, device=device)
+
+    def __call__(self, positions: Tensor) -> Tensor:
+        """Map positions, [..., 3], to cosines and sines, [..., 2, pairs]."""
+        angles = positions.index_select(-1, self.axes) * self.frequencies
+        return torch.stack((angles.cos(), angles.sin()), -2) * self.amplitude
+
+
+def _stretch(frequencies: Tensor, config: RotaryConfig, yarn: Yarn) -> Tensor:
+    """Slow the pairs that turn few times over the original context, keep the fast ones, and blend between them."""
+
+    def pair_that_turns(times: float) -> float:
+        return config.features / 2 * math.log(yarn.original_positions / (2 * math.pi * times), config.base)
+
+    fast, slow = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    if yarn.truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, config.features - 1)
+    slowed = ((torch.arange(len(frequencies)) - fast) / ((slow - fast) or 0.001)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / yarn.factor, slowed)

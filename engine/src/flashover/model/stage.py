@@ -1,0 +1,84 @@
+"""A range of layers, acting on the residual streams: float32 [tokens, streams, hidden]."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from flashover.kernels.batch import Batch
+from flashover.model.blocks import DeltaNet, SparseAttention
+from flashover.model.drafter import Drafter
+from flashover.model.layer import HyperConnection, Layer
+from flashover.model.loading import Loader
+from flashover.plan.layout import Capacity
+
+
+class Stage:
+    """The first stage also holds the embedding, and the last the output head and the MTP layer."""
+
+    def __init__(
+        self, load: Loader, layers: range, capacity: Capacity, progress: Callable[[str, int, int], None]
+    ) -> None:
+        self.kernels, self.config, self.group, self.indices = load.kernels, load.config, load.group, layers
+        self.first, self.last = layers.start == 0, layers.stop == self.config.layers
+        # Tokens that each layer sent to each expert in the latest step.
+        self.expert_counts = torch.zeros(
+            len(layers), self.config.experts.count, dtype=torch.int32, device=load.source.device
+        )
+        progress("Loading layers", 0, len(layers))
+        if self.first:
+            self.embedding = load.tables["embed_tokens"]
+        if self.last:
+            self.read_for_head = HyperConnection(load, "hyper_connection_mixer.", gated=False)
+            self.head = load.rows("lm_head", self.group.share(self.config.vocabulary))
+        self.layers: list[Layer] = []
+        for index, counts in zip(layers, self.expert_counts, strict=True):
+            self.layers.append(Layer(load, index, capacity, counts))
+            progress("Loading layers", len(self.layers), len(layers))
+        self.drafter = Drafter(load, capacity) if self.last and capacity.drafts else None
+
+    def slot_state(self) -> list[Tensor]:
+        """The tensors that have a row for each slot, apart from those that only bridge one step."""
+        tensors = [layer.ple.ring for layer in self.layers if layer.ple is not None]
+        for mixer in self._mixers():
+            tensors += [mixer.state.ring, *([mixer.state.memory] if isinstance(mixer, DeltaNet) else [])]
+        return tensors
+
+    def paged_state(self) -> list[Tensor]:
+        """The tensors whose rows are divided among the pages."""
+        states = (mixer.state for mixer in self._mixers() if isinstance(mixer, SparseAttention))
+        return [tensor for state in states for tensor in (state.keys, state.values, state.blocks)]
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.kernels.embed(self.embedding, self.config.streams, batch)
+
+    def advance(self, streams: Tensor, batch: Batch) -> Tensor:
+        """Take the streams through the layers, in place."""
+        for layer in self.layers:
+            if layer.ple is not None:
+                layer.ple.request_rows(batch)
+        self.expert_counts.zero_()
+        update = None
+        for layer in self.layers:
+            update = layer(streams, update, batch)
+        self.kernels.inject(streams, update)
+        return streams
+
+    def keep(self, slots: Tensor, counts: Tensor) -> None:
+        """Let the first `counts` tokens of each slot's last verified row stand. The others leave no trace."""
+        for mixer in self._mixers():
+            if isinstance(mixer, DeltaNet):
+                self.kernels.keep_deltanet(mixer.state.memory, mixer.corrections, slots, counts)
+
+    def logits(self, streams: Tensor, out: Tensor | None = None, read: HyperConnection | None = None) -> Tensor:
+        """Return float32 [tokens, vocabulary]. The MTP layer's streams need its own `read`."""
+        x, _ = (read or self.read_for_head)(streams, None)
+        out = streams.new_empty(len(x), self.config.vocabulary) if out is None else out
+        if self.group.width == 1:
+            return self.kernels.linear(x, self.head, out)
+        return self.group.join_columns(
+            self.kernels.linear(x, self.head, streams.new_empty(len(x), len(self.head))), out
+        )
+
+    def _mixers(self) -> list[DeltaNet | SparseAttention]:
+        return [layer.mixer for layer in (*self.layers, *([self.drafter.layer] if self.drafter else []))]

@@ -1,0 +1,75 @@
+"""Runs the V100's CUDA sources on a CPU, through the same wrappers. `device.cuh` here takes the hardware's place."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from torch import Tensor
+
+from flashover.kernels.v100.program import SOURCES, parameters
+
+FLAGS = [
+    "-std=c++17",
+    "-O1",
+    "-shared",
+    "-fPIC",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+    "-fsanitize=bounds",
+    "-w",
+]
+FLAGS += ["-fno-gnu-unique", "-Wl,-Bsymbolic", *(["-mf16c"] if platform.machine() == "x86_64" else [])]
+ENTRY = """
+extern "C" const char* launch(u32 x, u32 y, u32 z, const emulator::Argument* arguments, int count) {
+  return emulator::launch([] { emulator::call(%s); }, {x, y, z}, arguments, count);
+}
+"""
+
+
+class Fault(Exception):
+    """What a card would answer with a crash, a hang or silent damage."""
+
+
+def launch(program, grid, *arguments):
+    run(program.source(), program.name, grid, *arguments)
+
+
+def run(source, name, grid, *arguments):
+    words = []
+    for argument, value, kind in zip(arguments, *parameters(arguments), strict=True):
+        if isinstance(argument, Tensor):
+            assert argument.is_contiguous()
+            words += value, argument.nbytes, argument.itemsize
+        else:
+            words += kind(value).value or 0, 0, -(kind is ctypes.c_int)
+    if failure := build(source + ENTRY % name)(
+        *(*grid, 1, 1)[:3], (ctypes.c_int64 * len(words))(*words), len(arguments)
+    ):
+        raise Fault(f"{name}: {failure.decode()}")
+
+
+@cache
+def build(source):
+    if shutil.which("g++") is None:
+        pytest.skip("needs g++ 12 or later")
+    with TemporaryDirectory() as folder:
+        command = [
+            "g++",
+            *FLAGS,
+            f"-I{Path(__file__).parent}",
+            f"-I{SOURCES}",
+            "-xc++",
+            "-",
+            "-o",
+            f"{folder}/kernel.so",
+        ]
+        built = subprocess.run(command, input=source, capture_output=True, text=True)
+        assert built.returncode == 0, built.stderr[:4000]
+        function = ctypes.CDLL(f"{folder}/kernel.so").launch
+    function.restype = ctypes.c_char_p
+    return function

@@ -1,0 +1,140 @@
+"""Every kernel that the runner's warm-up reaches is compiled at the real geometry, with no GPU, and then read."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+import triton
+
+from flashover.kernels import gpu
+from flashover.kernels.ahead import CARDS
+from flashover.kernels.v100.program import SOURCES
+from flashover.spec.compile_cache import CompileCache
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+ALL = "nvfp4,awq,fp8,bf16"
+FILLS = {  # the type, the experts' formats, and the tensor-parallel widths
+    "sm70": ("float16", ALL, 1, 2, 4, 8),
+    "sm75": ("float16", ALL, 1, 2, 4, 8),
+    "gfx90a": ("float16", ALL, 4),
+    "gfx942": ("bfloat16", ALL, 1),
+    "sm90": ("bfloat16", "nvfp4", 1),
+    "sm86": ("float16", "awq", 2),
+}
+ON_TENSOR_CORES = {"dense", "mix", "grouped_experts", "attend", "score", "within_chunks", "across_chunks"}
+REPLACED = {"_mix", "_grouped", "_attend", "_score", "_within_chunks", "_across_chunks", "_step", "_try"}
+
+
+def cross_compile(job, architecture, *arguments):
+    if architecture in ("sm70", "sm75"):
+        skip_without_nvrtc(int(architecture[2:]))
+    command = [sys.executable, "-m", "tests.kernels.cross_compile", job, architecture, *map(str, arguments)]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    return json.loads(run.stdout)
+
+
+def skip_without_nvrtc(sm):
+    """Only where torch's own GPU build decides the toolchain. Beside a CPU build, a missing NVRTC is a failure."""
+    if torch.version.hip or (sm == 70 and torch.version.cuda and not torch.version.cuda.startswith("12")):
+        pytest.skip("needs CUDA 12")
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """Two processes at a time fill one folder, for unlike cards. Return it, and a way to wait for one's entries."""
+    folder = tmp_path_factory.mktemp("cache")
+    pool = ThreadPoolExecutor(2)
+    runs = {name: pool.submit(cross_compile, "fill", name, folder, *rest) for name, rest in FILLS.items()}
+
+    def entries(architecture):
+        compiled = runs[architecture].result()["compiled"]
+        found = [each.entry for each in CompileCache(folder).entries() if each.entry]
+        found = [entry for entry in found if entry.architecture == architecture]
+        assert len(found) == compiled
+        return found
+
+    yield folder, entries
+    pool.shutdown(cancel_futures=True)
+
+
+def file_of(entry, ending):
+    return next((data for name, data in entry.files.items() if name.endswith(ending)), None)
+
+
+def triton_shared_memory(entry):
+    return json.loads(file_of(entry, ".json") or '{"shared": 0}')["shared"]
+
+
+def dump(entry, flag, folder):
+    (path := folder / "kernel.cubin").write_bytes(file_of(entry, ".cubin"))
+    tool = triton.knobs.nvidia.cuobjdump.path
+    environment = os.environ | {"PATH": f"{Path(tool).parent}:{os.environ['PATH']}"}  # it calls nvdisasm
+    return subprocess.run([tool, flag, path], env=environment, capture_output=True, text=True, check=True).stdout
+
+
+def triton_kernel_names():
+    sources = (path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
+    return {name for text in sources for name in re.findall(r"launch\(\s*(_\w+)", text)}
+
+
+@pytest.mark.parametrize("architecture", ["sm70", "sm75"])
+def test_the_v100s_kernels_fit_and_use_the_tensor_cores(filled, architecture, tmp_path):
+    entries, faults = filled[1](architecture), []
+    for entry in entries:
+        stack, shared = map(int, re.search(r"STACK:(\d+) SHARED:(\d+)", dump(entry, "-res-usage", tmp_path)).groups())
+        if stack:
+            faults.append(f"{entry.name} spills {stack} bytes")
+        if shared + triton_shared_memory(entry) > CARDS[architecture].shared_memory:
+            faults.append(f"{entry.name} needs too much shared memory")
+        if entry.name in ON_TENSOR_CORES and "HMMA" not in dump(entry, "-sass", tmp_path):
+            faults.append(f"{entry.name} has no HMMA")
+    assert faults == []
+    in_cuda = {path.stem for path in SOURCES.glob("*.cu")}
+    assert in_cuda > ON_TENSOR_CORES
+    assert {entry.name for entry in entries} == triton_kernel_names() - REPLACED | in_cuda
+
+
+@pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "sm90", "sm86"])
+def test_every_triton_kernel_fits_the_shared_memory(filled, architecture):
+    entries = filled[1](architecture)
+    assert [entry.name for entry in entries if triton_shared_memory(entry) > CARDS[architecture].shared_memory] == []
+    assert {entry.name for entry in entries} == triton_kernel_names()
+
+
+@pytest.mark.parametrize("architecture", ["gfx90a", "gfx942"])
+def test_amds_kernels_have_waves_of_64(filled, architecture):
+    for entry in filled[1](architecture):
+        assert msgspec.msgpack.encode({".wavefront_size": 64})[1:] in file_of(entry, ".hsaco"), entry.name
+        assert json.loads(file_of(entry, ".json"))["num_warps"] * 64 <= 1024, entry.name
+
+
+def test_a_second_process_compiles_only_what_is_damaged(filled):
+    folder, entries = filled
+    entries("sm70")
+    for listed in CompileCache(folder).entries():
+        if listed.entry and listed.entry.architecture == "sm70" and listed.entry.name in ("_wait", "score"):
+            listed.path.write_bytes(listed.path.read_bytes()[:-100])
+    counts = cross_compile("fill", "sm70", folder, "float16", ALL, 4)
+    assert counts["compiled"] == 2
+    assert counts["reused"] > 50
+    assert {"_wait", "score"} < {entry.name for entry in entries("sm70")}
+
+
+@pytest.mark.parametrize(
+    "architecture, kind, formats, drafts",
+    [("sm70", "float16", ALL, 4), ("sm90", "bfloat16", "nvfp4", 0), ("gfx942", "bfloat16", "demo", 2)],
+)
+def test_no_step_needs_a_kernel_that_the_warm_up_missed(architecture, kind, formats, drafts, tmp_path):
+    found = cross_compile("surprise", architecture, tmp_path, kind, formats, drafts)
+    assert found["missed"] == []
+    assert found["known"] > 50

@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from tests.kernels.cases import GPU, TWINS, assert_close, randn
+
+SHAPES = [(324, 10240), (2560, 6144), (1793, 2560), (2560, 640), (70, 200)] if GPU else [(70, 200), (9, 2048)]
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 33, pytest.param(200, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rows, columns", SHAPES)
+def test_products(either_set, dtype, tokens, rows, columns):
+    x, weight = randn(tokens, columns, dtype=dtype), randn(rows, columns, dtype=dtype, scale=0.1)
+    assert_close(either_set.linear(x, weight), TWINS.linear(x, weight), dtype)
+    exact = TWINS.linear_parts(x, weight)[0]
+    assert_close(either_set.linear_parts(x, weight).sum(0), exact, torch.float32)
+    assert_close(either_set.linear(x, weight, torch.full_like(exact, torch.nan)), exact, torch.float32)

@@ -1,0 +1,53 @@
+"""From settings to an engine that can generate."""
+
+import logging
+from collections.abc import Callable
+
+from flashover.launch.processes import Processes
+from flashover.launch.progress import finish_boot, show_progress
+from flashover.server.frontend import Frontend
+from flashover.server.params import read_defaults
+from flashover.server.template import ChatTemplate
+from flashover.server.tokenizer import Tokenizer
+from flashover.spec.checkpoint import DEMO, open_checkpoint
+from flashover.spec.overrides import Overrides
+from flashover.spec.settings import Settings
+
+log = logging.getLogger("flashover")
+
+
+def boot(
+    processes: Processes,
+    settings: Settings,
+    hf_overrides: Overrides,
+    chat_template: str | None,
+    open_routes: Callable[[Frontend], None] | None = None,
+) -> Frontend:
+    """Whatever can be refused from files alone is refused before the runner allocates anything."""
+    processes.status.begin("Reading the checkpoint")
+    checkpoint = open_checkpoint(settings.model, hf_overrides)
+    folder = checkpoint.folder or DEMO  # a synthetic model borrows the demo's tokenizer and template
+    tokenizer, template = Tokenizer(folder, borrowed=checkpoint.folder is None), ChatTemplate(folder, chat_template)
+    defaults = read_defaults(checkpoint.generation)
+    if checkpoint.has_vision:
+        log.warning("The vision tower was skipped: %s is served as a text model.", checkpoint.name)
+    if not tokenizer.present:
+        log.warning("%s has no tokenizer.json, so prompts must be token ids.", checkpoint.name)
+
+    with show_progress(processes.status) as progress:
+        ready = processes.start(settings, checkpoint, progress)
+    for line in ready.summary.splitlines():
+        log.info("%s", line)
+    frontend = Frontend(
+        client=processes.client,
+        limits=ready.limits,
+        tokenizer=tokenizer,
+        template=template,
+        census=checkpoint.census,
+        defaults=defaults,
+        stop_tokens=frozenset(checkpoint.stop_tokens),
+    )
+    if open_routes:  # before /health says that they are open
+        open_routes(frontend)
+    finish_boot(processes.status, checkpoint.name, ready.warm)
+    return frontend

@@ -1,0 +1,152 @@
+"""The engine, for Python programs."""
+
+import os
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self, overload
+
+from flashover.launch.boot import boot
+from flashover.launch.processes import Processes
+from flashover.server.conversation import Conversation, Objects
+from flashover.server.frontend import Prompt, is_batch
+from flashover.server.generation import Generation
+from flashover.server.output import Output, join
+from flashover.server.params import SamplingParams
+from flashover.spec.errors import InvalidRequest
+from flashover.spec.overrides import Overrides
+from flashover.spec.settings import Settings, parse_size
+from flashover.wire.steps import Limits, Report
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _size(size: int | str | None) -> int | None:
+    return parse_size(size) if isinstance(size, str) else size
+
+
+class Engine:
+    """A model, loaded in child processes that end with `close` or with the program.
+
+    Any number of threads may call it at once, and their requests share batches. The arguments mean what the flags of
+    `flashover serve` mean.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "demo",
+        *,
+        device: str = "auto",
+        dtype: str = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        kv_cache_memory_bytes: int | str | None = None,
+        tensor_parallel_size: int | tuple[int, ...] | None = None,
+        pipeline_parallel_size: int | None = None,
+        stage_layers: tuple[int, ...] | None = None,
+        ple_host_memory: int | str | None = None,
+        ple_device_memory: int | str | None = None,
+        speculative_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
+        snapshot_host_memory: int | str | None = None,
+        kernels: str = "auto",
+        cache_dir: str | os.PathLike[str] | None = None,
+        hf_overrides: Overrides = None,
+        chat_template: str | None = None,
+        language_model_only: bool = True,  # implied, whatever is passed
+    ) -> None:
+        settings = Settings(
+            model=os.fspath(model),
+            device=device,
+            dtype=dtype,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_memory_bytes=_size(kv_cache_memory_bytes),
+            tensor_parallel_size=tensor_parallel_size,
+            pipeline_parallel_size=pipeline_parallel_size,
+            stage_layers=stage_layers,
+            ple_host_memory=_size(ple_host_memory),
+            ple_device_memory=_size(ple_device_memory),
+            speculative_tokens=speculative_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+            snapshot_host_memory=_size(snapshot_host_memory),
+            kernels=kernels,
+            cache_dir=None if cache_dir is None else os.fspath(cache_dir),
+        )
+        self._processes = Processes()
+        try:
+            self._frontend = boot(self._processes, settings, hf_overrides, chat_template)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the processes and free the device. Open requests raise `EngineError`."""
+        self._processes.close()
+
+    @property
+    def limits(self) -> Limits:
+        return self._frontend.limits
+
+    @overload
+    def generate(self, prompts: Prompt, sampling_params: Params = None) -> Output: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompts: Sequence[Prompt], sampling_params: Params = None) -> list[Output]: ...
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> Output | list[Output]:
+        """Continue a prompt, given as text or as token ids. A list of prompts gives a list of outputs."""
+        generation = self._complete(prompts, sampling_params)
+        outputs = join(generation.stream(), len(generation.choices))
+        return outputs if is_batch(prompts) else outputs[0]
+
+    def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> Generator[Output]:
+        """Yield what is new in each answer as each step ends. Closing or dropping the stream aborts the rest."""
+        return self._complete(prompts, sampling_params).stream()
+
+    def chat(
+        self,
+        messages: Objects,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Objects | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Output:
+        """Answer a conversation. Messages, tools and the choice of tool have OpenAI's form."""
+        pieces = self.stream_chat(
+            messages, sampling_params, tools=tools, tool_choice=tool_choice, chat_template_kwargs=chat_template_kwargs
+        )
+        return join(pieces, 1)[0]
+
+    def stream_chat(
+        self,
+        messages: Objects,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Objects | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Output]:
+        """`chat`, as a stream."""
+        if not isinstance(sampling_params, SamplingParams | None):
+            raise InvalidRequest(f"sampling_params is a {type(sampling_params).__name__}. Give one SamplingParams.")
+        conversation = Conversation(messages, tools, tool_choice, variables=chat_template_kwargs or {})
+        return self._frontend.chat(conversation, sampling_params or SamplingParams()).stream()
+
+    def _complete(self, prompts: Any, params: Params) -> Generation:
+        batch = prompts if is_batch(prompts) else [prompts]
+        if not isinstance(params, Sequence):
+            params = [params or SamplingParams()] * len(batch)
+        if len(params) != len(batch) or not all(isinstance(own, SamplingParams) for own in params):
+            raise InvalidRequest(f"Give one SamplingParams, or a list with one for each prompt ({len(batch)} here).")
+        return self._frontend.complete(batch, params)
+
+    def _report(self) -> Report:
+        return self._processes.client.report()

@@ -1,0 +1,186 @@
+"""Runs an engine from node 0: gathers the ranks, makes the plan, and watches over all of it.
+
+The first failure anywhere ends every process on every node, and reaches every open request.
+"""
+
+import atexit
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from flashover.launch import cluster
+from flashover.launch.hangs import Stalls
+from flashover.launch.node import WATCH_INTERVAL, Node
+from flashover.plan import planner
+from flashover.plan.description import describe
+from flashover.plan.layout import Machine, Plan
+from flashover.server.client import Client
+from flashover.server.status import Status
+from flashover.spec.checkpoint import Checkpoint
+from flashover.spec.errors import EngineError, FlashoverError
+from flashover.spec.settings import ALONE, NodeSettings, Settings
+from flashover.wire.channels import Outbox
+from flashover.wire.health import Advance, Effort, Fetches
+from flashover.wire.link import Answer, Drain, Hub, Join, Machines, Secret, Serving, Stop, Welcome
+from flashover.wire.requests import Updates
+from flashover.wire.startup import Assign, Failure, Progress, Ready, Start
+from flashover.wire.steps import Masks, Report, ReportRequest, StepPlan
+
+log = logging.getLogger("flashover")
+
+
+class Processes:
+    def __init__(self, nodes: NodeSettings = ALONE, status: Status | None = None) -> None:
+        self._nodes, self.status = nodes, status or Status()
+        self._secret = Secret(nodes.link_secret_file or "") if nodes.nnodes > 1 else None
+        self._node = Node(nodes)
+        self._node.spawn("scheduler")
+        self.children = self._node.children
+        self.client = Client(Outbox(self._node.folder, "scheduler"))
+        self._cards: dict[int, int] = {}  # this and the next are by node
+        self._machines: dict[int, list[Machine]] = {}
+        self._ready: Ready | None = None
+        self._progress: Callable[[Progress], None]
+        self._stalls = Stalls()
+        self._drain_told = False
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="flashover-watcher", daemon=True)
+        atexit.register(self.close)
+
+    def start(self, settings: Settings, checkpoint: Checkpoint, progress: Callable[[Progress], None]) -> Ready:
+        """Have the runners load the model, and wait until they can generate."""
+        self._progress = progress
+        try:
+            machines = self._gather(settings, checkpoint)
+            self.status.begin("Planning")
+            plan = planner.plan(checkpoint.census, machines, settings)
+            self.status.layout = describe(checkpoint.census, machines, settings, plan)
+            self.status.begin("Preparing the ranks")
+            _log_stages(plan, machines)
+            assign = Assign(plan, [machine.node for machine in machines], self._store())
+            self._node.assign(assign)
+            self.client.send(assign)
+            while self._ready is None:
+                self._step()
+        except Exception as error:
+            self._fail(error)
+            raise
+        self._node.settle()
+        if self._node.link:
+            self._node.link.send(Serving(self._ready.warm))
+        self._watcher.start()
+        return self._ready
+
+    def wait(self, condition: Callable[[], bool]) -> None:
+        """Block until the condition holds, or raise whatever stops the engine first."""
+        while self.client.failure is None and not condition():
+            time.sleep(WATCH_INTERVAL)
+        self.client.check()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._closing.set()
+        if self._watcher.is_alive():
+            self._watcher.join()
+        self.client.close(EngineError("The engine was shut down."))
+        self._node.stop(Stop())
+
+    def _gather(self, settings: Settings, checkpoint: Checkpoint) -> list[Machine]:
+        """Start every rank on every node, and return what each found."""
+        node, nodes = self._node, self._nodes
+        start = Start(settings, checkpoint.location, checkpoint.raw_config)
+        self.status.begin("Starting the runners")
+        survey = node.first_survey(start, self._step)
+        if self._secret is None:
+            return node.machines(
+                start, planner.ranks_wanted(checkpoint.census, survey.card_sizes, settings), self._step
+            )
+
+        node.link = Hub(nodes, self._secret, cluster.terms(checkpoint, settings, nodes, survey.machine.gpu))
+        log.info("Waiting for the other nodes at %s:%d.", nodes.master_addr, nodes.master_port)
+        self.status.begin("Waiting for the other nodes")
+        self._cards[0] = len(survey.card_sizes)
+        while len(self._cards) < nodes.nnodes:
+            self._step()
+        ranks = cluster.deal_ranks(settings, [count for _, count in sorted(self._cards.items())])
+        node.link.send(Welcome(ranks))
+        self.status.begin("Starting the runners")
+        self._machines[0] = node.machines(start, ranks[0], self._step)
+        while len(self._machines) < nodes.nnodes:
+            self._step()
+        return [machine for _, machines in sorted(self._machines.items()) for machine in machines]
+
+    def _store(self) -> str:
+        if self._nodes.nnodes == 1:
+            return f"file://{self._node.store}"
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            return f"tcp://{self._nodes.master_addr}:{probe.getsockname()[1]}"
+
+    def _watch(self) -> None:
+        try:
+            while not self._closing.is_set():
+                self._step()
+        except Exception as error:
+            self._fail(error)
+            if not isinstance(error, FlashoverError):
+                raise
+
+    def _step(self) -> None:
+        node = self._node
+        message, now = node.receive(), node.clock.now
+        self.status.watched = time.monotonic()
+        match message:
+            case Updates() | Report():
+                self.client.dispatch(message)
+            case StepPlan() | Masks() | ReportRequest() | Assign() if node.link:
+                node.link.send(message)
+            case Answer(answer):
+                self.client.send(answer)
+            case Effort():
+                self._stalls.record(message, now)
+            case Advance():
+                self._stalls.advance(now)
+            case Fetches():
+                self.status.fetches += message
+            case Progress() if self._ready is None:
+                self._progress(message)
+            case Join(number, _, card_sizes):
+                log.info("Node %d joined.", number)
+                self._cards[number] = len(card_sizes)
+            case Machines(number, machines):
+                self._machines[number] = machines
+            case Ready():
+                self._ready = message
+            case Drain():
+                if self._ready is None:
+                    raise KeyboardInterrupt  # as the signal would have here, with no request to wait for
+                self.status.draining = True
+        if self.status.draining and node.link and not self._drain_told:
+            self._drain_told = True
+            node.link.send(Drain())
+        if stall := self._stalls.culprit(now):
+            rank, seconds = stall
+            raise node.suspect or EngineError(
+                f"{node.name_rank(rank)}The runner hung: its {'step' if self._ready else 'load'} made no progress "
+                f"for {seconds:.0f} seconds. Check the kernel's log (dmesg) for faults of a card or the network."
+            )
+
+    def _fail(self, error: Exception) -> None:
+        if not isinstance(error, FlashoverError):
+            error = EngineError(f"The server failed with {type(error).__name__}: {error}")
+        self.status.fail(error)
+        self.client.close(error)
+        self._node.stop(Failure.of(error))
+
+
+def _log_stages(plan: Plan, machines: list[Machine]) -> None:
+    if len(machines) == 1:
+        return
+    for number, stage in enumerate(plan.stages):
+        first, ranks = machines[stage.ranks[0]], ", ".join(map(str, stage.ranks))
+        node = f" of node {first.node}" if machines[-1].node else ""
+        cards = f"{len(stage.ranks)} x {first.name}{node} (rank{'s' * (len(stage.ranks) > 1)} {ranks})"
+        log.info("Stage %d: layers %d-%d on %s", number, stage.layers[0], stage.layers[-1], cards)

@@ -1,0 +1,171 @@
+"""Runs the engine behind HTTP until a signal or a failure stops it.
+
+The main thread loads and then waits, so a signal interrupts it at any point. HTTP has a thread of its own.
+"""
+
+import faulthandler
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+from flashover.launch.boot import boot
+from flashover.launch.member import Member
+from flashover.launch.node import WATCH_INTERVAL
+from flashover.launch.processes import Processes
+from flashover.server import limits
+from flashover.server.status import Status
+from flashover.spec.errors import FlashoverError, SettingsError
+from flashover.spec.overrides import Overrides
+from flashover.spec.settings import ALONE, NodeSettings, ServerSettings, Settings
+
+log = logging.getLogger("flashover")
+
+GRACE = 5.0  # seconds for open requests' errors to be sent
+LONGEST_EXIT = 30.0  # seconds from a failure, or from the decision to stop, to the end of the process
+KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, or they would reuse one as it closes
+BACKLOG = 2048
+
+
+def serve(
+    settings: Settings, http: ServerSettings, hf_overrides: Overrides = None, nodes: NodeSettings = ALONE
+) -> None:
+    """Return after Ctrl-C or SIGTERM, and raise `FlashoverError` for anything else that stops the engine.
+
+    The process has to end soon afterwards, and is ended if it does not.
+    """
+    status, stopping = Status(), threading.Event()
+    threading.Thread(target=_bound_exit, args=(status, stopping), name="flashover-exit", daemon=True).start()
+    with suppress(KeyboardInterrupt), _on_signals(signal.default_int_handler), ExitStack() as stack:
+        try:
+            listener = stack.enter_context(_listen(http))
+            web = stack.enter_context(ExitStack())  # left after the engine, whose last errors it has to deliver
+            # The web's modules are imported only once a runner is spawned, so that its import of torch overlaps them.
+            if nodes.node_rank:
+                with _signals_held():
+                    member = stack.enter_context(closing(Member(nodes, status)))
+                    from flashover.server.probes import Probes
+
+                    web.enter_context(_answering(Probes(status).app, listener))
+                log.info("Probes are at %s", _url(http, listener))
+                _drain_on_sigterm(status, lambda: member.joined)
+                member.run(settings, hf_overrides)
+                return
+            with _signals_held():
+                processes = stack.enter_context(closing(Processes(nodes, status)))
+                from flashover.server.app import Api
+
+                api = Api(http.served_model_name or settings.model, http.api_key, status, http.max_num_queued_seqs)
+                web.enter_context(_answering(api.app, listener))
+            _drain_on_sigterm(status, lambda: status.boot_seconds is not None)
+            boot(processes, settings, hf_overrides, http.chat_template, api.open)
+            log.info("Serving at %s/v1", _url(http, listener))
+            processes.wait(lambda: status.draining)
+            log.info("Draining: %d open requests have up to %g seconds.", status.open_requests, http.drain_timeout)
+            deadline = time.monotonic() + http.drain_timeout
+            processes.wait(lambda: not status.open_requests or time.monotonic() > deadline)
+        except FlashoverError as error:
+            status.fail(error)
+            raise
+        finally:
+            stopping.set()
+
+
+def _bound_exit(status: Status, stopping: threading.Event) -> None:
+    """A node that lingers holds its cards and its port, and nothing restarts it."""
+    while status.error is None and not stopping.wait(WATCH_INTERVAL):
+        pass
+    time.sleep(LONGEST_EXIT)
+    log.warning("Stopping has taken %.0f seconds, and is cut short. Please report these stacks.", LONGEST_EXIT)
+    faulthandler.dump_traceback()
+    if status.error:
+        print(f"error: {status.error}", file=sys.stderr, flush=True)
+    os._exit(1 if status.error else 0)
+
+
+@contextmanager
+def _answering(app: Any, listener: socket.socket) -> Iterator[None]:
+    import uvicorn
+
+    sys.setswitchinterval(0.001)  # the longest that a thread busy with a large request holds up each turn of the loop
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # shells allow 1,024, which is fewer than the queue holds
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    config = uvicorn.Config(
+        app,
+        loop="uvloop",
+        lifespan="off",
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE,
+        log_config=None,
+        access_log=False,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="flashover-http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(GRACE)
+
+
+def _drain_on_sigterm(status: Status, possible: Callable[[], bool]) -> None:
+    """Another node's drain does not make this one's first signal a second, since a whole group is often signalled."""
+
+    def drain(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if not possible():
+            raise KeyboardInterrupt
+        status.draining = True
+
+    signal.signal(signal.SIGTERM, drain)
+
+
+@contextmanager
+def _on_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    """SIGINT is set as well as SIGTERM, because a shell starts its background jobs with it ignored."""
+    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """An interrupt could orphan a child as it is spawned, and a library's import could swallow one."""
+    heard: list[int] = []
+    with _on_signals(lambda number, _: heard.append(number)):
+        yield
+    if heard:
+        raise KeyboardInterrupt
+
+
+def _url(http: ServerSettings, listener: socket.socket) -> str:
+    host = f"[{http.host}]" if ":" in http.host else http.host
+    return f"http://{host}:{listener.getsockname()[1]}"
+
+
+def _listen(http: ServerSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    try:
+        listener = socket.create_server((http.host, http.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = error.strerror.partition(" (while")[0] if error.strerror else error
+        raise SettingsError(
+            f"Cannot listen on {http.host} port {http.port}: {cause}. Choose another --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited, so each token leaves at once
+    if sys.platform == "linux":  # also inherited: the kernel drops a client that takes nothing for this long
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * limits.BODY_SECONDS))
+    return listener

@@ -1,0 +1,177 @@
+"""The decode lane: steps in which every row is one token, or one token and its drafts.
+
+A step is a forward pass, sampling, and one pass for each new draft. Their only input is the list of slots, padded with
+the spare one. Everything else that changes is read from the device's own state.
+
+A draw depends only on the logits, the seed and the position. So a draft is accepted when it is the very token that
+would have been drawn, and an answer is the same with and without speculation, greedy or not. Drafts are drawn with
+the same noise, which makes them agree about as often as the two distributions allow.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from flashover.kernels.batch import Batch
+from flashover.model.stage import Stage
+from flashover.plan.depth import depths
+from flashover.plan.layout import Capacity
+from flashover.runner.graphs import Graphs, Work
+from flashover.runner.sampler import Sampler
+from flashover.runner.slots import Slots, upload
+from flashover.wire.steps import Row
+
+REJECTED = -2  # in place of a token that follows a rejected draft
+
+
+class DecodeLane:
+    """What a method returns lasts until the lane's next step."""
+
+    def __init__(self, stage: Stage, slots: Slots, sampler: Sampler, capacity: Capacity) -> None:
+        self._stage, self._slots, self._sampler, self._most = stage, slots, sampler, capacity.drafts
+        self._depths = depths(capacity.slots - 1, capacity.step_tokens, capacity.drafts)
+        self.graphs = Graphs()
+        config, integers = stage.config, slots.lengths.new_zeros
+        tokens = max(size * (depth + 1) for size, depth in self._depths.items())
+        self._rows, self._kept = integers(capacity.slots).fill_(slots.spare), integers(capacity.slots)
+        self.streams = torch.zeros(tokens, config.streams, config.hidden, device=slots.device)
+        self._logits = self.streams.new_zeros(tokens if stage.last else 0, config.vocabulary)
+        self._tokens = integers(tokens)
+        self._layouts = {
+            (size, width): slots.layout([Row(slots.spare, width)] * size, chunk=1)[1:]
+            for size, depth in self._depths.items()
+            for width in {1, depth + 1}
+        }
+        # For each slot: the streams of its last token, those that its next draft starts from, and its drafts so far.
+        self.last, self._ahead = self.streams.new_zeros(
+            2, capacity.slots if stage.drafter else 0, *self.streams.shape[1:]
+        )
+        self._drafted, self._places = integers(capacity.slots), torch.arange(self._most, device=slots.device)
+
+    def works(self) -> Iterator[tuple[Work, *tuple[int, ...]]]:
+        """Everything that a step can ask for, with its shape, the largest first."""
+        for size, width in sorted(self._layouts, key=lambda shape: -shape[0] * shape[1]):
+            yield self._forward, size, width
+            if self._stage.last:
+                yield self._sample, size, width
+            if width > 1:
+                yield self._draft if self._stage.last else self._settle, size
+
+    def settle(self, rows: Sequence[Row]) -> None:
+        """On a stage before the last, act on what the last one accepted."""
+        largest = max((size for size, depth in self._depths.items() if depth), default=1)
+        waiting = [row for row in rows if row.kept]
+        for first in range(0, len(waiting), largest):
+            some = waiting[first : first + largest]
+            size = self._choose([row.slot for row in some])
+            self._kept[:size] = upload([row.kept for row in some] + [0] * (size - len(some)), self._slots.device)
+            self.graphs.run(self._settle, size)
+
+    def forward(self, slots: list[int], width: int) -> Tensor:
+        """Return the rows' logits, or their streams on a stage before the last. Those that arrive go in `streams`."""
+        self._shape = self._choose(slots), width
+        self.graphs.run(self._forward, *self._shape)
+        return (self._logits if self._stage.last else self.streams)[: len(slots) * width]
+
+    def sample(self) -> Tensor:
+        """Return the new tokens of the forward pass's rows, [rows or more, width]."""
+        size, width = self._shape
+        self.graphs.run(self._sample, size, width)
+        return self._tokens[: size * width].view(size, width)
+
+    def draft(self, slots: list[int], count: int) -> Tensor:
+        """Return drafts, [rows, count], for slots that have just drawn a token."""
+        size = self._choose(slots)
+        for _ in range(count):
+            self.graphs.run(self._draft, size)
+        return self._drafts_of(self._rows[: len(slots)])[:, :count].contiguous()
+
+    def note_last(self, slots: Tensor, streams: Tensor) -> None:
+        self.last[slots] = self._ahead[slots] = streams
+        self._drafted.index_fill_(0, slots.long(), 0)
+
+    def redo_last_entry(self, slot: int) -> None:
+        """The MTP layer's entry for a snapshot's last token depends on the next one, which may now be another."""
+        if self._stage.drafter is not None:
+            rows = [Row(slot, 1)]
+            batch = self._slots.batch(self._slots.layout(rows), self._slots.longest(rows), back=1)
+            self._stage.drafter.remember(self.last[slot : slot + 1].clone(), batch)
+
+    def _choose(self, slots: list[int]) -> int:
+        size = min(size for size in self._depths if size >= len(slots))
+        self._rows[:size] = upload(slots + [self._slots.spare] * (size - len(slots)), self._slots.device)
+        return size
+
+    def _batch(self, size: int, width: int, back: Tensor | None = None) -> Batch:
+        slots = self._rows[:size, None].expand(-1, width).flatten().contiguous()
+        return self._slots.batch([slots, *self._layouts[size, width]], self._slots.reach, back)
+
+    def _drafts_of(self, slots: Tensor) -> Tensor:
+        return self._slots.history[slots[:, None], self._slots.lengths[slots, None] + 1 + self._places]
+
+    def _forward(self, size: int, width: int) -> None:
+        stage, batch = self._stage, self._batch(size, width)
+        streams = self.streams[: size * width]
+        stage.advance(streams.copy_(stage.embed(batch)) if stage.first else streams, batch)
+        if stage.last:
+            stage.logits(streams, self._logits[: size * width])
+        elif width == 1:
+            self._slots.advance(batch.slots, batch.positions)
+
+    def _sample(self, size: int, width: int) -> None:
+        stage, rows, streams = self._stage, self._rows[:size], self.streams[: size * width]
+        logits, tokens = self._logits[: size * width], self._tokens[: size * width]
+        if stage.drafter is None:
+            positions = self._slots.lengths.index_select(0, rows)
+            self._slots.append(
+                rows, positions, tokens.copy_(stage.kernels.sample(logits, rows, positions, self._sampler.state))
+            )
+            self._slots.advance(rows, positions)
+            return
+        batch = self._batch(size, width)
+        if width == 1:
+            tokens.copy_(stage.kernels.sample(logits, rows, batch.positions, self._sampler.state))
+            accepted = torch.zeros_like(rows)
+        else:
+            accepted = self._accept(batch, logits, tokens.view(size, width))
+            stage.keep(rows, accepted + 1)
+        self._slots.append(batch.slots, batch.positions, tokens)
+        stage.drafter.remember(streams, batch)
+        last = accepted + torch.arange(0, size * width, width, device=rows.device)
+        self.note_last(rows, streams[last])
+        self._slots.advance(rows, batch.positions[last])
+
+    def _accept(self, batch: Batch, logits: Tensor, tokens: Tensor) -> Tensor:
+        """Draw at every position as if the drafts before it stood. Return how many of each row's do."""
+        (size, width), state = tokens.shape, self._sampler.state
+        drafts = self._drafts_of(batch.slots)
+        earlier = torch.where(self._places < batch.before[:, None], drafts, -1)
+        drawn = self._stage.kernels.sample(logits, batch.slots, batch.positions, state, earlier).view(size, width)
+        accepted = (drawn[:, :-1] == drafts[::width, : width - 1]).cumprod(1).sum(1, dtype=torch.int32)
+        stands = batch.before.view(size, width) <= accepted[:, None]
+        tokens.copy_(torch.where(stands, drawn, REJECTED))
+        places = batch.slots.long() * state.seen.shape[1] + drawn.flatten().clamp(min=0)
+        state.seen.view(-1).index_add_(0, places, 2 * stands.flatten().int())
+        return accepted
+
+    def _settle(self, size: int) -> None:
+        rows, kept = self._rows[:size], self._kept[:size]
+        self._stage.keep(rows, kept)
+        self._slots.advance(rows, self._slots.lengths[rows] + kept - 1)
+
+    def _draft(self, size: int) -> None:
+        stage, rows = self._stage, self._rows[:size]
+        assert stage.drafter is not None
+        made = self._drafted[rows]
+        batch = self._batch(size, 1, back=1 - made)
+        self._ahead[rows] = streams = stage.drafter.advance(self._ahead[rows], batch)
+        logits = stage.logits(streams, self._logits[:size], stage.drafter.read_for_head)
+        earlier = torch.where(self._places < made[:, None], self._drafts_of(rows), -1)
+        free = replace(self._sampler.state, allowed=None)  # a grammar has not seen the last token yet
+        self._slots.append(
+            rows, batch.positions + 1, stage.kernels.sample(logits, rows, batch.positions + 1, free, earlier)
+        )
+        self._drafted[rows] = made + 1
+        self._drafted[self._slots.spare :].zero_()

@@ -1,0 +1,45 @@
+"""A stage's two lanes, the sequences that they share, and their warm-up."""
+
+from collections.abc import Callable
+
+import torch
+
+from flashover.model.stage import Stage
+from flashover.plan.layout import Capacity
+from flashover.runner.decode import DecodeLane
+from flashover.runner.prefill import SCORED_AT_ONCE, PrefillLane
+from flashover.runner.sampler import Sampler
+from flashover.runner.slots import Slots
+from flashover.wire.steps import Row
+
+Progress = Callable[[str, int, int], None]
+
+
+class Lanes:
+    def __init__(self, stage: Stage, capacity: Capacity, device: torch.device) -> None:
+        self.stage, self._capacity = stage, capacity
+        self.slots = Slots(stage.config, capacity, device)
+        self.sampler = Sampler(capacity.slots, capacity.drafts, stage.config.vocabulary, device)
+        self.decode = DecodeLane(stage, self.slots, self.sampler, capacity)
+        self.prefill = PrefillLane(stage, self.slots, self.sampler, self.decode)
+
+    def warm_up(self, progress: Progress) -> None:
+        """Compile the kernels and capture the graphs, in the spare slot. Kernels vary with powers of two in size."""
+        longest = self._capacity.max_model_len
+        largest = min(self._capacity.step_tokens, (self._capacity.slots - 1) * longest)
+        counts = sorted({min(1 << power, largest) for power in range(largest.bit_length() + 1)})
+        for done, count in enumerate(counts):
+            progress("Compiling kernels", done, len(counts))
+            rows = [Row(self.slots.spare, min(longest, count - first)) for first in range(0, count, longest)]
+            streams = self.prefill.run(rows, self.prefill.new_streams(count).zero_(), self.slots.reach)
+            if self.stage.last and count <= SCORED_AT_ONCE:
+                self.stage.logits(streams)
+        progress("Compiling kernels", len(counts), len(counts))
+        works = list(self.decode.works())
+        for done, (work, *shape) in enumerate(works):
+            progress("Capturing graphs", done, len(works))
+            if self.slots.device.type == "cuda":
+                self.decode.graphs.capture(work, *shape)
+            else:
+                work(*shape)
+        progress("Capturing graphs", len(works), len(works))

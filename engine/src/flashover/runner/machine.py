@@ -1,0 +1,100 @@
+"""Finds out what this machine has, and settles the device."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from flashover.plan.layout import Machine
+from flashover.spec.errors import SettingsError
+
+# Segments that grow in place leave no holes between weights, which matters when they fill nine tenths of a card.
+# torch reads this once, when it first touches a GPU.
+os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+
+
+def choose_device(name: str, card: int = 0) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    order = _like_cards_together()
+    device = torch.device("cuda", int(name.partition(":")[2] or (order[card] if card < len(order) else card)))
+    if device.index >= torch.cuda.device_count():
+        raise SettingsError(
+            f"--device is {name}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
+            "Check the driver with nvidia-smi, install a GPU build of torch, or pass --device cpu."
+        )
+    torch.cuda.set_device(device)
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def survey(device: torch.device) -> Machine:
+    host = host_memory_available()
+    if device.type == "cpu":
+        return Machine(gpu=False, total=host, free=host, host_free=host)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return Machine(
+        True, total, free, host, device_name(device), torch.cuda.is_bf16_supported(including_emulation=False)
+    )
+
+
+def card_sizes(name: str) -> list[int]:
+    """The memory of each card that `--device` allows, found without opening any. It is empty on a CPU."""
+    cards = [] if name == "cpu" else _like_cards_together()
+    named = name.partition(":")[2]
+    return [torch.cuda.get_device_properties(card).total_memory for card in cards if not named or card == int(named)]
+
+
+def host_memory_available(root: Path = Path("/")) -> int:
+    """What this process can still take, within its container's limit. Cached files count as free."""
+    figures = _figures(root / "proc/meminfo")
+    if not figures:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    available = figures["MemAvailable:"] * 1024
+    groups = root / "sys/fs/cgroup"
+    for limit in (groups / "memory.max", groups / "memory/memory.limit_in_bytes"):  # cgroup versions 2 and 1
+        if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+            used = _figures(limit.with_name("memory.stat"))
+            held = sum(used.get(kind, 0) for kind in ("anon", "shmem", "rss"))
+            available = min(available, int(text) - held)
+    return available
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Return the bytes a second of a copy (read plus written), and the operations a second of a large product."""
+    gpu = device.type == "cuda"
+    source = torch.randn((1 << 29 if gpu else 1 << 26) // dtype.itemsize, dtype=dtype, device=device)
+    target = torch.empty_like(source)
+    side = 8192 if gpu else 512
+    a, b, c = (x.view(side, side) for x in (*source.split(side * side)[:2], target[: side * side]))
+    copy, product = _fastest(lambda: target.copy_(source), gpu), _fastest(lambda: torch.mm(a, b.T, out=c), gpu)
+    return 2 * source.nbytes / copy, 2 * side**3 / product
+
+
+def _like_cards_together() -> list[int]:
+    """The order in which a node's ranks take its cards, since only neighbours of one kind can form a stage."""
+    names = [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())]
+    return sorted(range(len(names)), key=lambda card: names.index(names[card]))
+
+
+def _fastest(work: Callable[[], object], gpu: bool, repeats: int = 8) -> float:
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        if gpu:
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / repeats)
+    return min(times)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    lines = path.read_text().splitlines() if path.is_file() else []
+    return {words[0]: int(words[1]) for words in map(str.split, lines)}

@@ -1,0 +1,91 @@
+"""The runner's message loop. The main thread launches plans, while a second waits for their results and sends them."""
+
+import gc
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from typing import NoReturn
+
+import torch
+from msgspec import Struct
+
+from flashover.plan.layout import Place
+from flashover.runner import machine
+from flashover.runner.effort import Jobs
+from flashover.runner.runner import Runner
+from flashover.spec.checkpoint import reopen_checkpoint
+from flashover.wire.channels import Inbox, Outbox
+from flashover.wire.startup import Assign, Progress, Ready, Start, Survey
+from flashover.wire.steps import Masks, ReportRequest, StepPlan
+
+# A cold boot, as after an upgrade, prunes the compile cache to these.
+_CACHE_AGE, _CACHE_SIZE = 30 * 86400, 1 << 30
+
+Answer = Struct | Callable[[], Struct]  # a message, or a call that blocks until it has one
+
+
+def run(folder: Path, card: int = 0) -> NoReturn:
+    inbox, launcher, watcher = Inbox(folder, "runner", card), Outbox(folder, "server"), Outbox(folder, "server")
+    start: Start = inbox.receive()
+    scheduler = Outbox(folder, "server" if start.node else "scheduler")  # the launcher relays to node 0
+    found = replace(machine.survey(machine.choose_device(start.settings.device, card)), node=start.node)
+    launcher.send(Survey(card, found, machine.card_sizes(start.settings.device)))
+    checkpoint = reopen_checkpoint(start.location, start.raw_config)
+
+    assign: Assign = inbox.receive()
+    plan, rank = assign.plan, assign.nodes.index(start.node) + card
+    if (neighbours := assign.nodes.count(start.node)) > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    jobs = Jobs(rank, found.gpu, linked=any(assign.nodes))
+    Thread(target=jobs.report, args=(watcher,), name="effort", daemon=True).start()
+
+    def progress(phase: str, done: int, total: int) -> None:
+        if rank == (stage := plan.stage_of(rank)).ranks[0]:
+            label = f"{phase}, stage {plan.stages.index(stage)}" if len(plan.stages) > 1 else phase
+            launcher.send(Progress(label, done, total))
+
+    runner = Runner(start.settings, checkpoint, progress, plan=plan, place=Place(rank, card, assign.store, str(folder)))
+    gc.collect()
+    gc.freeze()  # a full collection over torch's objects and the model's would stall several steps
+    jobs.finish()
+    scheduler.send(Ready(runner.limits, runner.summary, rank, runner.warm))
+    if (
+        not runner.warm
+        and card == 0
+        and (found.gpu or start.settings.cache_dir)
+        and os.access(runner.cache.folder, os.W_OK)
+    ):
+        Thread(target=runner.cache.prune, args=(_CACHE_AGE, _CACHE_SIZE), name="prune", daemon=True).start()
+
+    answers: SimpleQueue[Answer] = SimpleQueue()
+    Thread(
+        target=_send, args=(answers, jobs, scheduler if runner.answers else None), name="sender", daemon=True
+    ).start()
+    postponed: deque[Struct] = deque()
+
+    def masks() -> Masks:
+        while not isinstance(message := inbox.receive(), Masks):
+            postponed.append(message)
+        return message
+
+    while True:
+        message = postponed.popleft() if postponed else inbox.receive()
+        if isinstance(message, StepPlan):
+            jobs.begin(sum(row.count for row in message.rows))
+            answers.put(runner.launch(message, masks).result)
+        elif isinstance(message, ReportRequest):  # and not masks, which only the last stage needs
+            jobs.begin(runner.limits.step_tokens)  # a report times large products
+            answers.put(runner.report())
+
+
+def _send(answers: SimpleQueue[Answer], jobs: Jobs, scheduler: Outbox | None) -> NoReturn:
+    while True:
+        answer = answers.get()
+        message = answer if isinstance(answer, Struct) else answer()
+        if scheduler is not None:
+            scheduler.send(message)
+        jobs.finish()

@@ -1,0 +1,75 @@
+"""A runner's warm-up without a card or weights, which fills the compile cache with exactly what a boot will ask for."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from flashover.comm.group import Group
+from flashover.kernels import ahead
+from flashover.kernels.kernel_set import Kernels
+from flashover.model.loading import Loader
+from flashover.model.stage import Stage
+from flashover.plan.capacity import largest_capacity
+from flashover.plan.layout import Capacity, Machine, Plan, StagePlan, TableSplit, why_not_shard
+from flashover.plan.planner import choose_dtype, drafts_to_try
+from flashover.runner.lanes import Lanes, Progress
+from flashover.spec.census import Census
+from flashover.spec.compile_cache import CompileCache
+from flashover.spec.errors import SettingsError
+from flashover.spec.settings import Settings
+
+
+class _Unconnected(Group):
+    def sum(self, parts: Tensor) -> Tensor:
+        return parts if self.width == 1 else parts.sum(0, keepdim=True, dtype=torch.float32)
+
+    def join_columns(self, own: Tensor, out: Tensor) -> Tensor:
+        return out
+
+
+def compile_ahead(census: Census, architecture: str, settings: Settings, progress: Progress) -> CompileCache:
+    """Cover the widths that the settings name, or else every one that the model allows."""
+    widths = settings.tensor_parallel_size or tuple(n for n in (1, 2, 4, 8) if not why_not_shard(census.config, n))
+    widths = tuple(dict.fromkeys(widths)) if isinstance(widths, tuple) else (widths,)
+    for width in widths:
+        if reason := why_not_shard(census.config, width):
+            raise SettingsError(f"A stage cannot span {width} cards: {reason}. Choose another --tensor-parallel-size.")
+    cache, census = CompileCache(settings.cache_dir), distinct_layers(census)
+    capacity = largest_capacity(census.config, replace(settings, speculative_tokens=drafts_to_try(census, settings)[0]))
+    kernels, sm = ahead.compiling_kernels(architecture, census, cache, settings), ahead.card_for(architecture).sm
+    dtype = choose_dtype(census, Machine(True, 0, 0, 0, architecture, bfloat16=not 0 < sm < 80), settings)
+    runs: list[tuple[int, Container[int]]] = [(width, ()) for width in widths]
+    runs.append((widths[0], census.ple_tables))  # rows in files take other kernels, the same at every width
+    for done, (width, in_files) in enumerate(runs):
+        progress(f"Compiling for {architecture}", done, len(runs))
+        rehearse(census, kernels, dtype, width, capacity, in_files)
+    progress(f"Compiling for {architecture}", len(runs), len(runs))
+    return cache
+
+
+def rehearse(
+    census: Census, kernels: Kernels, dtype: str, width: int, capacity: Capacity, in_files: Container[int]
+) -> Lanes:
+    """Warm up the first rank of one stage that holds every layer. Other stages need none but its kernels.
+
+    `in_files` names the layers whose PLE rows come through the worker.
+    """
+    layers = census.config.layers
+    splits = {layer: TableSplit(0, 0, int(layer in in_files)) for layer in census.ple_tables}
+    tables = ahead.shape_tables(census, Plan((StagePlan(0, layers, (0,), dtype),), capacity, splits))
+    loader = Loader(census, ahead.ShapeWeights(census), getattr(torch, dtype), kernels, tables, _Unconnected(0, width))
+    lanes = Lanes(Stage(loader, range(layers), capacity, lambda *_: None), capacity, ahead.META)
+    lanes.warm_up(lambda *_: None)
+    return lanes
+
+
+def distinct_layers(census: Census) -> Census:
+    """Keep one layer of each kind, since like layers share their kernels."""
+    config = census.config
+    kinds = zip(config.mixers, census.experts, map(census.ple_tables.get, range(config.layers)), strict=True)
+    mixers, experts, tables = zip(*dict.fromkeys(kinds), strict=True)
+    ple_tables = {layer: table for layer, table in enumerate(tables) if table}
+    config = replace(config, mixers=mixers, ple=replace(config.ple, layers=tuple(ple_tables)))
+    return replace(census, config=config, experts=experts, ple_tables=ple_tables)

@@ -1,0 +1,142 @@
+"""Turns step plans into work on one device. Every rank gets every plan, and runs its own stage of it."""
+
+from collections.abc import Callable
+
+import torch
+
+from flashover.comm.world import World
+from flashover.kernels.kernel_set import Kernels, kernels_for
+from flashover.model.loading import Loader
+from flashover.model.stage import Stage
+from flashover.plan.layout import Place, Plan
+from flashover.runner import machine
+from flashover.runner.lanes import Lanes, Progress
+from flashover.runner.pending import PendingStep
+from flashover.runner.snapshots import Snapshots
+from flashover.runner.tables import open_tables
+from flashover.runner.tally import Tally
+from flashover.spec.checkpoint import Checkpoint
+from flashover.spec.compile_cache import CompileCache
+from flashover.spec.settings import Settings
+from flashover.weights import open_weights
+from flashover.wire.steps import Admission, Limits, Masks, Report, StepPlan
+
+
+class Runner:
+    """Nothing in a step waits for the device, so the next step can be queued behind it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        progress: Progress,
+        plan: Plan,
+        place: Place,
+        kernels: Kernels | None = None,
+    ) -> None:
+        config = checkpoint.config
+        self.device = device = machine.choose_device(settings.device, place.card)
+        self.dtype, capacity = plan.stage_of(place.rank).dtype, plan.capacity
+        self.cache = CompileCache(settings.cache_dir)
+        self.kernels = kernels or kernels_for(device, checkpoint.census, settings, self.cache)
+        self.limits = Limits(
+            capacity.slots - 1,
+            capacity.pages - 1,
+            capacity.page_size,
+            capacity.max_model_len,
+            capacity.step_tokens,
+            len(plan.stages),
+            capacity.drafts,
+            capacity.snapshots,
+            capacity.host_snapshots,
+            config.vocabulary,
+        )
+        self.world = World(plan, place, device, shared_card=":" in settings.device)
+        source = open_weights(checkpoint, device)
+        self.tables = open_tables(checkpoint, source, plan, place, device)
+        loader = Loader(
+            checkpoint.census, source, getattr(torch, self.dtype), self.kernels, self.tables, self.world.group
+        )
+        self.stage = Stage(loader, plan.stage_of(place.rank).layers, capacity, progress)
+        lanes = Lanes(self.stage, capacity, device)
+        self.slots, self.sampler, self.lane, self._prefill = lanes.slots, lanes.sampler, lanes.decode, lanes.prefill
+        self.tally = Tally(self.stage)
+        self.answers = place.rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
+        by_slot = self.stage.slot_state() + ([self.lane.last] if self.stage.drafter else [])
+        self.snapshots = Snapshots(by_slot, self.stage.paged_state(), capacity)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            lanes.warm_up(progress)
+            torch.cuda.synchronize()
+        self.world.sum_on_host(torch.zeros(1))  # no rank is ready until all are
+        if device.type == "cuda":
+            self.warm = not self.cache.compiled
+        else:
+            boot = f"{checkpoint.census} {plan.stage_of(place.rank)} {place.rank}"
+            self.warm = settings.cache_dir is not None and self.cache.record_boot(boot)
+
+    @property
+    def summary(self) -> str:
+        limits = self.limits
+        sentences = (
+            f"{machine.device_name(self.device)} in {self.dtype}: up to {limits.slots} sequences of "
+            f"{limits.max_model_len:,} tokens, sharing keys for {limits.pages * limits.page_size:,}",
+            f"Speculation: {f'up to {limits.drafts} drafts a round' if limits.drafts else 'off'}",
+            f"Prefix reuse: {limits.snapshots} snapshots on the device and {limits.host_snapshots} in host memory",
+            self.tables.summary,
+            f"Kernels: {self.cache.compiled} compiled, {self.cache.reused} from the cache"
+            * (self.device.type == "cuda"),
+        )
+        return ". ".join(filter(None, sentences))
+
+    def launch(self, step: StepPlan, masks: Callable[[], Masks] = lambda: Masks({})) -> PendingStep:
+        """The last stage calls `masks` if the step has any, once the forward pass is queued."""
+        self.tables.check()
+        for admission in step.admissions:
+            self._admit(admission)
+        self.slots.add_pages(step.rows)
+        if not self.stage.last:
+            self.lane.settle(step.rows)
+            self.slots.add_drawn(step.rows)
+
+        def constrain() -> None:
+            if step.masked:
+                self.sampler.constrain(masks())
+
+        alternatives = [self.sampler.alternatives[row.slot] for row in step.rows]
+        pending = PendingStep(step, alternatives) if self.stage.last else PendingStep(StepPlan(step.step, []), [])
+        if decoding := all(row.count == step.verify + 1 and row.sample for row in step.rows):
+            self._decode(step, pending, constrain)
+        else:
+            streams = self.world.pipe.receive(self._prefill.new_streams(sum(row.count for row in step.rows)))
+            streams = self._prefill.run(step.rows, streams, self.slots.longest(step.rows), pending, constrain)
+            if not self.stage.last:
+                self.world.pipe.send(streams)
+        self.tally.add_step(decoding)
+        if step.draft and self.stage.last:
+            pending.add_drafts(self.lane.draft([row.slot for row in step.rows if row.sample], step.draft))
+        for order in step.copies:
+            self.snapshots.copy(order)
+        return pending.close(self.device)
+
+    def report(self) -> Report:
+        tally, self.tally = self.tally, Tally(self.stage)
+        return tally.report(self.world, self.dtype)
+
+    def _admit(self, admission: Admission) -> None:
+        slot, resume = admission.slot, admission.resume
+        self.tables.prefetch(admission.tokens[resume.length if resume else 0 :])
+        self.sampler.admit(admission, self.slots.admit(slot, admission.tokens, resume))
+        if resume:
+            self.snapshots.restore(slot, resume)
+            self.lane.redo_last_entry(slot)
+
+    def _decode(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None]) -> None:
+        slots, width = [row.slot for row in step.rows], step.verify + 1
+        self.world.pipe.receive(self.lane.streams[: len(slots) * width])
+        output = self.lane.forward(slots, width)
+        if self.stage.last:
+            constrain()
+            pending.add_tokens(self.lane.sample()[: len(slots)], output)
+        else:
+            self.world.pipe.send(output.clone())

@@ -1,0 +1,68 @@
+"""Each slot's sampling settings, and the log-probabilities that requests ask for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flashover.kernels.operands import SamplingState
+from flashover.runner.slots import upload
+from flashover.wire.steps import Admission, Masks, TokenScore
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+class Sampler:
+    def __init__(self, slots: int, drafts: int, vocabulary: int, device: torch.device) -> None:
+        self._allowed = torch.full((slots, drafts + 1, -(-vocabulary // 32)), -1, dtype=torch.int32, device=device)
+        self.state = SamplingState(
+            knobs=torch.tensor([0, 0, 1, 0, 0, 0, 1], dtype=torch.float32, device=device).repeat(slots, 1),
+            seeds=torch.zeros(slots, dtype=torch.int64, device=device),
+            seen=torch.zeros(slots, vocabulary, dtype=torch.int32, device=device),
+            bias=torch.zeros(slots, vocabulary, device=device),
+            allowed=self._allowed,
+        )
+        self.alternatives: list[int | None] = [None] * slots  # how many to report beside each token
+
+    def admit(self, admission: Admission, tokens: Tensor) -> None:
+        slot, s, seen = admission.slot, admission.sampling, self.state.seen[admission.slot]
+        temperature = s.temperature if s.temperature >= 1e-5 else 0.0  # dividing by less would only add overflow
+        repetition = np.clip(s.repetition_penalty, _FLOAT32.tiny, _FLOAT32.max)
+        top_k = min(s.top_k, len(seen))
+        knobs = temperature, top_k, s.top_p, s.min_p, s.presence_penalty, s.frequency_penalty, repetition
+        self.state.knobs[slot] = upload(knobs, tokens.device, np.float32)
+        self.state.seeds[slot : slot + 1].fill_(s.seed)
+        self.alternatives[slot] = s.logprobs
+        prompt, generated = tokens[: admission.prompt_length].long(), tokens[admission.prompt_length :]
+        seen.zero_().index_fill_(0, prompt, 1).index_add_(0, generated, torch.full_like(generated, 2))
+        self._allowed[slot].fill_(-1)
+        bias = self.state.bias[slot].zero_()
+        if s.logit_bias:
+            values = upload(list(s.logit_bias.values()), bias.device, np.float32)
+            bias.index_copy_(0, upload(list(s.logit_bias), bias.device, np.int64), values)
+
+    def constrain(self, masks: Masks) -> None:
+        for slot, bits in masks.slots.items():
+            words = upload(np.frombuffer(bits, "<i4").copy(), self._allowed.device)
+            self._allowed[slot].view(-1)[: len(words)] = words
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Log-probabilities on their way to the host. Read them only after the step has finished."""
+
+    own: Tensor
+    top_tokens: Tensor
+    top: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, tokens: Tensor, alternatives: int) -> "Scores":
+        logprobs = logits.log_softmax(-1)
+        top = logprobs.topk(min(alternatives, logits.shape[1]))
+        own = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
+        return cls(*(x.to("cpu", non_blocking=True) for x in (own, top.indices, top.values)))
+
+    def read(self) -> list[TokenScore]:
+        rows = zip(self.own.tolist(), self.top_tokens.tolist(), self.top.tolist(), strict=True)
+        return [TokenScore(own, list(zip(tokens, top, strict=True))) for own, tokens, top in rows]

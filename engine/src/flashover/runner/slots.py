@@ -1,0 +1,107 @@
+"""The sequences on the device: their tokens, lengths and pages, and the batches made from them."""
+
+from collections.abc import Sequence
+from math import ceil
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from flashover.kernels.batch import CHUNK, Batch
+from flashover.model.rotary import Rotary
+from flashover.plan.depth import overshoot
+from flashover.plan.layout import Capacity
+from flashover.spec.config import ModelConfig
+from flashover.wire.steps import Resume, Row
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> Tensor:
+    """Copy to the device without waiting for the work queued on it."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Slots:
+    def __init__(self, config: ModelConfig, capacity: Capacity, device: torch.device) -> None:
+        self.device, self.spare = device, capacity.slots - 1
+        self._page_size, self._block = capacity.page_size, config.attention.block
+        self._rotary = Rotary(config.attention.rotary, device)
+        self.lengths = torch.zeros(capacity.slots, dtype=torch.int32, device=device)
+        self._overshoot, self._spare_page = overshoot(capacity), capacity.pages - 1
+        self.reach = capacity.max_model_len + self._overshoot  # no position is this far
+        self.history = self.lengths.new_zeros(capacity.slots, self.reach + 1)
+        self.page_table = self.lengths.new_full(
+            (capacity.slots, ceil(self.reach / capacity.page_size)), self._spare_page
+        )
+        self._page_counts = [0] * capacity.slots
+
+    def admit(self, slot: int, tokens: Sequence[int], resume: Resume | None = None) -> Tensor:
+        """Start a sequence, and return its tokens on the device. Whatever runs past its pages goes to the spare one."""
+        self.lengths[slot : slot + 1].fill_(resume.length if resume else 0)
+        self._page_counts[slot] = len(resume.pages) if resume else 0
+        self.page_table[slot].fill_(self._spare_page)
+        if resume:
+            self.page_table[slot, : len(resume.pages)] = upload(resume.pages, self.device)
+        return self.history[slot, : len(tokens)].copy_(upload(tokens, self.device))
+
+    def add_pages(self, rows: Sequence[Row]) -> None:
+        entries = []
+        for row in rows:
+            entries += [(row.slot, self._page_counts[row.slot] + i, page) for i, page in enumerate(row.new_pages)]
+            self._page_counts[row.slot] += len(row.new_pages)
+        if entries:
+            slots, places, pages = upload(entries, self.device).unbind(1)
+            self.page_table[slots, places] = pages
+
+    def add_drawn(self, rows: Sequence[Row]) -> None:
+        """Take in the tokens that the last stage of a pipeline drew."""
+        entries = [(row.slot, offset, token) for row in rows for offset, token in enumerate(row.drawn)]
+        if entries:
+            slots, offsets, tokens = upload(entries, self.device).unbind(1)
+            self.history[slots, self.lengths[slots] + offsets] = tokens
+
+    def longest(self, rows: Sequence[Row]) -> int:
+        """A bound that needs no reading of the lengths from the device."""
+        return max(self._page_counts[row.slot] for row in rows) * self._page_size + self._overshoot
+
+    def layout(self, rows: Sequence[Row], chunk: int = CHUNK) -> list[Tensor]:
+        """Return the part of a batch that the plan alone decides: its slots, before, after, rows and chunks."""
+        slots, counts = np.array([(row.slot, row.count) for row in rows]).T
+        firsts, pieces = counts.cumsum() - counts, -(-counts // chunk)
+        before = np.arange(counts.sum()) - firsts.repeat(counts)
+        after = counts.repeat(counts) - before - 1
+        starts = np.flatnonzero(before % chunk == 0)
+        row_table = np.stack((firsts, counts, pieces.cumsum() - pieces), 1)
+        chunks = np.stack((starts, np.minimum(after[starts] + 1, chunk)), 1)
+        return [upload(part, self.device) for part in (slots.repeat(counts), before, after, row_table, chunks)]
+
+    def batch(self, layout: Sequence[Tensor], longest: int, back: Tensor | int | None = None) -> Batch:
+        """The rows start at their slots' lengths, or `back` positions before them."""
+        slots, before, after, rows, chunks = layout
+        positions = self.lengths.index_select(0, slots) + before
+        if back is not None:
+            positions = (positions - back).clamp_(min=0)  # the spare slot is empty
+        own_and_block = torch.stack((positions, positions - positions % self._block), 1)
+        rotation = self._rotary(own_and_block[..., None].expand(-1, -1, 3))
+        return Batch(
+            slots,
+            positions,
+            before,
+            after,
+            rows,
+            chunks,
+            rotation,
+            self.history,
+            self.page_table,
+            self._page_size,
+            longest,
+        )
+
+    def advance(self, slots: Tensor, last_positions: Tensor) -> None:
+        self.lengths[slots] = last_positions + 1
+        self.lengths[self.spare :].zero_()
+
+    def append(self, slots: Tensor, last_positions: Tensor, tokens: Tensor) -> None:
+        """A failed row's -1 is stored as 0, since the next step may be running before anyone hears of it."""
+        self.history[slots, last_positions + 1] = tokens.clamp(min=0)

@@ -1,0 +1,1 @@
+"""Turns queues of requests into step plans. It holds no tensors."""

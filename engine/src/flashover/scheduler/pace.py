@@ -1,0 +1,31 @@
+"""How many prompt tokens a step may take while answers are streaming, learnt from how long steps really take."""
+
+from flashover.wire.steps import Limits
+
+_GAP = 0.1  # seconds between two tokens of a stream
+_LEAST_STEPS = 3  # a step may always last this many of decoding alone, so that prompts get two thirds of the time
+_FIRST, _LEAST = 256, 32  # tokens
+
+
+class Pace:
+    def __init__(self, limits: Limits) -> None:
+        # In a pipeline, a token passes every stage behind another step's chunk, and waits for one more to start.
+        self._seconds = _GAP / (limits.stages + 1 if limits.stages > 1 else 1)
+        self._most, self._stages = limits.step_tokens, limits.stages
+        self._decoding, self._last_result = 0.0, 0.0
+        self.tokens = _FIRST
+
+    def record(self, prompt_tokens: int, plain: bool, sent: float, now: float) -> None:
+        """Take in a step's result. `plain` is true for a step with one token in each row."""
+        # A step that found a pipeline empty passed the stages one by one, with no other step beside it.
+        queued = self._last_result > sent
+        seconds = max(now - self._last_result if queued else (now - sent) / self._stages, 1e-6)
+        self._last_result = now
+        if prompt_tokens:
+            # Part of a step's time is fixed, so scaling gives too few tokens from below and too many from above.
+            allowed = max(self._seconds, _LEAST_STEPS * self._decoding)
+            scaled = int(prompt_tokens * allowed / seconds)
+            better = min(self.tokens, scaled) if seconds > allowed else max(self.tokens, min(scaled, 2 * prompt_tokens))
+            self.tokens = max(_LEAST, min(better, self._most))
+        elif plain:
+            self._decoding += (min(seconds, 2 * self._decoding or seconds) - self._decoding) / 8

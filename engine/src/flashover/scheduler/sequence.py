@@ -1,0 +1,101 @@
+"""What the scheduler knows of one request."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from flashover.scheduler.grammar import Matcher
+from flashover.scheduler.prefixes import Prompt, Snapshot
+from flashover.wire.requests import Finish, Request, Update
+from flashover.wire.steps import Row, RowResult, TokenScore
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Counts take each step in flight to accept no draft, and are corrected when its result arrives."""
+
+    request: Request
+    page_size: int
+    matcher: Matcher | None = None
+    cold: bool = False  # it may not resume from a snapshot
+    generated: list[int] = field(default_factory=list)
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+    awaited: int = 0  # rows in flight that sample
+    unsure: int = 0  # their drafts
+    passed: int = 0  # prompt tokens of the later requests that started while it waited
+    cached: int | None = None  # the length that it first started from
+    snapshots: list[Snapshot] = field(default_factory=list)  # those that it resumed from or made
+
+    slot: int = -1  # this and the rest mean something only while the sequence runs
+    pages: list[int] = field(default_factory=list)
+    new_pages: list[int] = field(default_factory=list)  # those that no row has named yet
+    length: int = 0  # of the slot, once the steps in flight have run
+    stops: list[int] = field(default_factory=list)  # rising lengths at which to take snapshots
+    drafted: int = 0  # how many drafts the device will have ready
+    drafts: list[int] = field(default_factory=list)  # as of the last result
+    drawn: list[int] = field(default_factory=list)  # in a pipeline, what only the last stage knows yet
+    kept: int = 0  # likewise
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        return Prompt(self.request, self.page_size)
+
+    @property
+    def known(self) -> int:
+        """Tokens that the device will know once the steps in flight have run."""
+        return len(self.request.prompt) + len(self.generated) + self.awaited
+
+    @property
+    def decoding(self) -> bool:
+        return self.known - self.length == 1
+
+    @property
+    def to_go(self) -> int:
+        """The most that its next row can take."""
+        return (self.stops[0] if self.stops else self.known) - self.length
+
+    @property
+    def longest(self) -> int:
+        """The slot's greatest useful length. The last token is sampled but never run."""
+        return len(self.request.prompt) + self.request.max_tokens - 1
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.request.score_prompt and not self.generated
+
+    def advance(self, count: int, verify: int = 0) -> Row:
+        """Make the row for its next `count` known tokens and `verify` drafts, and count it as run."""
+        sample, score = self.length + count == self.known, self.needs_scores and self.length < len(self.request.prompt)
+        row = Row(self.slot, count + verify, self.new_pages, sample, score, self.drawn, self.kept)
+        self.new_pages, self.drawn, self.kept = [], [], 0
+        self.length += count
+        self.awaited += sample
+        self.unsure += verify
+        return row
+
+    def record(self, start: int, verify: int, result: RowResult) -> Update | None:
+        """Take in the result of a row that began at position `start`, and return what the server should hear."""
+        request = self.request
+        if result.known_scores:
+            self.prompt_scores[start:] = result.known_scores  # a recomputed prompt overwrites its earlier scores
+        if not result.tokens:
+            return Update(request.id, finish="failed") if result.failed else None
+        self.awaited -= 1
+        self.unsure -= verify
+        self.length += len(result.tokens) - 1
+        self.drafts = result.drafts
+
+        tokens, finish = self._until_the_end(result)
+        if self.matcher and not self.matcher.accept(tokens):
+            return Update(request.id, finish="failed")
+        cached = 0 if self.generated else self.cached or 0
+        self.generated += tokens
+        prompt_scores, self.prompt_scores = self.prompt_scores, []
+        return Update(request.id, tokens, result.scores[: len(tokens)], prompt_scores, finish, cached)
+
+    def _until_the_end(self, result: RowResult) -> tuple[list[int], Finish | None]:
+        for count, token in enumerate(result.tokens, 1):
+            if token in self.request.stop_tokens:
+                return result.tokens[:count], "stop"
+            if len(self.generated) + count == self.request.max_tokens:
+                return result.tokens[:count], "length"
+        return result.tokens, "failed" if result.failed else None

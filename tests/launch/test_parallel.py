@@ -1,0 +1,153 @@
+"""Several ranks on one host, through `Engine`."""
+
+import logging
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from flashover import Engine, EngineError, SamplingParams, SettingsError
+from tests.launch.running import all_gone, children_of, eventually
+from tests.oracle import random_model
+
+pytestmark = pytest.mark.slow
+
+# The pages hold three or five times 64 tokens, and each answer grows to three of them.
+TIGHT = {"max_model_len": 192, "max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 110_000}
+PROMPTS = [random.Random(length).choices(range(200), k=length) for length in (60, 50, 3, 45, 100)]
+GREEDY = [SamplingParams(max_tokens=135 - len(prompt), temperature=0, ignore_eos=True) for prompt in PROMPTS]
+ENDLESS = SamplingParams(max_tokens=4000, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    random_model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def one_device(model):
+    with Engine(model, device="cpu", dtype="float32", max_model_len=192, max_num_seqs=8) as engine:
+        return [output.token_ids for output in engine.generate(PROMPTS, GREEDY)]
+
+
+@pytest.mark.parametrize(
+    "layout, names, line",
+    [
+        pytest.param(
+            {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+            {"scheduler", "runner", "runner1", "runner2", "runner3"},
+            "on 2 x CPU (ranks 2, 3)",
+            id="TP2 with PP2",
+        ),
+        pytest.param(
+            {"stage_layers": [1, 2, 1], "ple_host_memory": "4Ki"},
+            {"scheduler", "runner", "runner1", "runner2", "ple"},
+            "Stage 1: layers 1-2 on 1 x CPU (rank 1)",
+            id="PP3, with file rows",
+        ),
+    ],
+)
+def test_a_plan_gives_one_device_s_tokens_through_evictions(model, one_device, caplog, layout, names, line):
+    caplog.set_level(logging.INFO, "flashover")
+    before = children_of(os.getpid()).items()
+    with Engine(model, device="cpu", dtype="float32", **TIGHT, **layout) as engine:
+        children = dict(children_of(os.getpid()).items() - before)
+        assert [output.token_ids for output in engine.generate(PROMPTS, GREEDY)] == one_device
+        assert engine._processes.client.load.evictions > 0
+        assert all(map(sum, engine._report().expert_tokens))
+    assert (set(children), line in caplog.text) == (names, True)
+    assert all_gone(children)
+
+
+@pytest.mark.gpu
+def test_four_ranks_and_the_worker_on_one_card_give_one_device_s_tokens(model, one_device):
+    layout = {"tensor_parallel_size": 2, "stage_layers": (2, 2), "ple_device_memory": "4Ki", "ple_host_memory": "4Ki"}
+    with Engine(model, device="cuda:0", dtype="float32", **TIGHT, **layout) as engine:
+        assert [output.token_ids for output in engine.generate(PROMPTS, GREEDY)] == one_device
+        assert all(map(sum, engine._report().expert_tokens))
+
+
+def test_a_layout_that_the_model_forbids_leaves_no_process(model):
+    before = children_of(os.getpid())
+    with pytest.raises(SettingsError, match="layers"):
+        Engine(model, device="cpu", stage_layers=(3, 3))
+    assert children_of(os.getpid()) == before
+
+
+def assert_fails_in_time(engine, fault, complaint):
+    stream = engine.stream("a", ENDLESS)
+    next(stream)
+    children = engine._processes.children
+    fault(children)
+    began = time.monotonic()
+    with pytest.raises(EngineError, match=complaint):
+        list(stream)
+    eventually(lambda: all(child.poll() is not None for child in children.values()))
+    assert time.monotonic() - began < 15
+
+
+def two_ranks(**more):
+    return Engine(device="cpu", max_model_len=4096, max_num_seqs=2, tensor_parallel_size=2, **more)
+
+
+@pytest.mark.parametrize(
+    "name, number, complaint",
+    [
+        ("runner1", signal.SIGKILL, "^Rank 1: The runner process was killed by SIGKILL"),
+        ("ple", signal.SIGSTOP, "^The ple process hung or was stopped"),
+    ],
+)
+def test_the_first_cause_is_named(capfd, name, number, complaint):
+    with two_ranks(ple_host_memory=0) as engine:
+        assert_fails_in_time(engine, lambda children: children[name].send_signal(number), complaint)
+    assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.fixture
+def sabotage(tmp_path, monkeypatch):
+    """Return a call that has rank 1 run a statement, once, in its next step."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import ctypes, pathlib, sys, time\n"
+        "if 'runner1' in sys.orig_argv:\n"
+        "    from flashover.model.stage import Stage\n"
+        "    advance, order = Stage.advance, pathlib.Path(__file__).with_name('order')\n"
+        "    def obey(*arguments):\n"
+        "        if order.exists():\n"
+        "            exec(order.rename(order.with_name('taken')).read_text())\n"
+        "        return advance(*arguments)\n"
+        "    Stage.advance = obey\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def give(statement):
+        Path(tmp_path, "draft").write_text(statement)
+        Path(tmp_path, "draft").rename(tmp_path / "order")
+
+    return give
+
+
+def test_a_long_step_is_no_hang_but_a_stuck_one_is(sabotage, tmp_path):
+    with two_ranks() as engine:
+        sabotage("end = time.monotonic() + 12\nwhile time.monotonic() < end: pass")
+        assert len(engine.generate("a", SamplingParams(max_tokens=2, ignore_eos=True)).token_ids) == 2
+        assert (tmp_path / "taken").exists()
+        assert_fails_in_time(engine, lambda _: sabotage("time.sleep(600)"), "^Rank 1: The runner hung: its step")
+
+
+def test_a_scheduler_in_an_endless_loop_is_a_hang(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import itertools, sys\n"
+        "if 'scheduler' in sys.orig_argv:\n"
+        "    from flashover.scheduler.scheduler import Scheduler\n"
+        "    Scheduler.add = lambda *_: any(False for _ in itertools.count())\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with Engine(device="cpu", max_model_len=64, max_num_seqs=1) as engine:
+        began = time.monotonic()
+        with pytest.raises(EngineError, match="The scheduler hung"):
+            engine.generate("a")
+        assert time.monotonic() - began < 15

@@ -1,0 +1,50 @@
+"""A real scheduler and a real runner in this process."""
+
+from collections import defaultdict, deque
+from itertools import count
+
+from flashover.scheduler.scheduler import Scheduler
+from flashover.wire.requests import Request
+from tests.driver import Driver
+
+
+class Local:
+    def __init__(self, model, **settings):
+        self.runner = Driver(model, **settings).runner
+        self.scheduler, self._ids = Scheduler(self.runner.limits), count()
+        self.after_launch = lambda plan: None
+
+    def request(self, prompt, max_tokens, *more, **named):
+        return Request(next(self._ids), list(prompt), max_tokens, *more, **named)
+
+    def updates(self, *requests, matchers=None):
+        """Run the requests together, with two steps in flight, and return the updates of each."""
+        scheduler, pending, updates = self.scheduler, deque(), defaultdict(list)
+
+        def record():
+            for update in scheduler.record(pending.popleft().result()):
+                updates[update.id].append(update)
+
+        def masks():
+            while not (order := scheduler.order()):
+                record()
+            return order
+
+        for request in requests:
+            scheduler.add(request, (matchers or {}).get(request.id))
+        while not scheduler.idle:
+            if plan := scheduler.order():
+                pending.append(self.runner.launch(plan, masks))
+                self.after_launch(plan)
+            else:
+                record()
+        scheduler.audit()
+        return [updates[request.id] for request in requests]
+
+    def generate(self, prompts, max_tokens, *more, **named):
+        requests = [self.request(prompt, max_tokens, *more, **named) for prompt in prompts]
+        return list(map(tokens_of, self.updates(*requests)))
+
+
+def tokens_of(updates):
+    return [token for update in updates for token in update.tokens]

@@ -1,0 +1,212 @@
+"""Drafts, snapshots and masks on the real model, against the path that has none of them."""
+
+import random
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from flashover.runner.decode import DecodeLane
+from flashover.wire.steps import Sampling
+from tests.local import Local, tokens_of
+from tests.mtp import greedy_drafts
+from tests.oracle import random_model, randomise
+from tools.demo.mtp import Mtp, add_to_checkpoint
+
+# Random weights draft nothing right. At this heat the noise that drafts share with the draws decides most of them.
+HOT = Sampling(temperature=3, top_k=150, top_p=0.98, frequency_penalty=0.7, repetition_penalty=1.2, seed=5, logprobs=2)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(200), k=length)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model, folder = random_model(), tmp_path_factory.mktemp("model")
+    model.save_pretrained(folder)
+    add_to_checkpoint(folder, mtp := randomise(Mtp(model.config), 1))
+    return folder, model, mtp
+
+
+@pytest.fixture(scope="module")
+def plain(saved):
+    return Local(saved[0], speculative_tokens=0, enable_prefix_caching=False, max_num_seqs=32)
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def engine(request, saved):
+    return Local(saved[0], device=request.param, max_num_seqs=12)
+
+
+def drafts_after(engine, tokens):
+    """Return the first token and the drafts that follow it, and the logits of the last draft."""
+    found = []
+
+    def note(plan):
+        if plan.draft and not found:
+            history = engine.runner.slots.history[plan.rows[0].slot]
+            found.extend((history[len(tokens) : len(tokens) + 5].tolist(), engine.runner.lane._logits[0].cpu().clone()))
+
+    engine.after_launch = note
+    engine.generate([tokens], 9)
+    engine.after_launch = lambda plan: None
+    return found
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 28, 61, 62, 63, 64])
+def test_drafts_are_those_of_the_definition(saved, engine, length):
+    (first, *drafts), logits = drafts_after(engine, prompt(length, length))
+    expected, expected_logits = greedy_drafts(*saved[1:], [*prompt(length, length), first], 4)
+    assert drafts == expected
+    assert (logits - expected_logits[-1]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("length", [66, 68, 128, 129])
+def test_drafts_after_a_snapshot_are_those_of_the_definition(saved, engine, length):
+    """The entry of the snapshot's last token must be made again, and the first sequence's must stay as it was."""
+    shared = prompt(length, 1000 + length)
+    engine.generate([[*shared, 1, 9]], 8, boundaries=[length])
+    for ending in [2], [1, 9, 3]:
+        before = engine.scheduler.load.cached_tokens
+        (first, *_), logits = drafts_after(engine, shared + ending)
+        assert engine.scheduler.load.cached_tokens - before == length
+        assert (logits - greedy_drafts(*saved[1:], [*shared, *ending, first], 4)[1][-1]).abs().max() < 1e-4
+
+
+def test_drafts_after_rejections_are_those_of_the_definition(saved, engine):
+    runner, checked = engine.runner, []
+
+    def check(plan):
+        slot = plan.rows[0].slot
+        length = int(runner.slots.lengths[slot])
+        *known, a, b, c, _ = runner.slots.history[slot, : length + 5].tolist()
+        if length < 75:  # later drafts lie past the sequence's pages
+            expected = greedy_drafts(*saved[1:], known, 4, forced=[a, b, c])[1][-1]
+            checked.append((length, float((runner.lane._logits[0].cpu() - expected).abs().max())))
+
+    engine.after_launch = check
+    engine.generate([prompt(50, 7)], 40, HOT)
+    engine.after_launch = lambda plan: None
+    assert len({later[0] - sooner[0] for sooner, later in pairwise(checked)}) >= 3
+    assert max(error for _, error in checked) < 1e-4
+
+
+@pytest.mark.parametrize("right", [0, 1, 2, 3, 4])
+def test_a_rejected_draft_leaves_no_trace(plain, engine, right):
+    """Rounds of each length end at every place in a block, and cross the first page's end."""
+    prompts = [prompt(52 + shift, shift) for shift in range(4)]
+    requests = [plain.request(each, 30, Sampling(logprobs=0)) for each in prompts]
+    expected, slots = plain.updates(*requests), engine.runner.slots
+    whole = {tuple(each[:50]): each + tokens_of(own) + [0] * 20 for each, own in zip(prompts, expected, strict=True)}
+
+    def plant(plan):
+        for row in plan.rows:
+            truth, start = whole[tuple(slots.history[row.slot, :50].tolist())], int(slots.lengths[row.slot]) + 1
+            drafts = [(token + (place == right)) % 200 for place, token in enumerate(truth[start : start + 4])]
+            slots.history[row.slot, start : start + 4] = torch.tensor(drafts)
+
+    engine.after_launch = plant
+    found = engine.updates(*requests)
+    engine.after_launch = lambda plan: None
+    for own, theirs in zip(found, expected, strict=True):
+        assert tokens_of(own) == tokens_of(theirs)
+        assert {len(update.tokens) for update in own[1:-1]} == {right + 1}
+        scores = [[score.logprob for update in each for score in update.scores] for each in (own, theirs)]
+        assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 5])  # five are padded to six
+def test_sampled_answers_are_the_same_token_for_token(plain, engine, rows):
+    prompts, before = [prompt(20 + 11 * index, index) for index in range(rows)], engine.scheduler.load
+    sampling = replace(HOT, logit_bias={3: 6.0, 4: -100.0})
+    answers = engine.generate(prompts, 60, sampling)
+    assert answers == plain.generate(prompts, 60, sampling)
+    assert 3 in answers[0]
+    load = engine.scheduler.load
+    assert 0.1 < (load.accepted - before.accepted) / (load.drafted - before.drafted) < 0.9
+
+
+@pytest.mark.parametrize("biased", [False, True], ids=["ours", "one that accepts any likely draft"])
+def test_verified_tokens_follow_the_models_distribution(saved, monkeypatch, biased):
+    folder, model, _ = saved
+    engine, draws, few = Local(folder, max_num_seqs=12), 360, dict.fromkeys(range(4), 30.0)
+    if biased:
+        accept = DecodeLane._accept
+
+        def lenient(lane, batch, logits, tokens):
+            drafts = lane._drafts_of(batch.slots)[:: tokens.shape[1], 0].long()
+            logits[:: tokens.shape[1]].scatter_add_(1, drafts[:, None], torch.full((len(drafts), 1), 3.0))
+            return accept(lane, batch, logits, tokens)
+
+        monkeypatch.setattr(DecodeLane, "_accept", lenient)
+    requests = [engine.request([5, 6], 2, Sampling(temperature=1, seed=seed, logit_bias=few)) for seed in range(draws)]
+    counts = Counter(tuple(tokens_of(own)) for own in engine.updates(*requests))
+    with torch.no_grad():
+        chances = model(torch.tensor([[5, 6, token] for token in range(4)])).logits[:, 1:, :4].softmax(-1)
+    expected = draws * chances[0, 0, :, None] * chances[:, 1]
+    found = torch.tensor([[counts[first, second] for second in range(4)] for first in range(4)])
+    assert engine.scheduler.load.rounds == draws
+    assert (((found - expected) ** 2 / expected).sum() > 37.7) == biased  # chi-squared's 0.999 point, 15 degrees
+
+
+class Alternating:
+    """Allows even tokens and odd ones by turns."""
+
+    def __init__(self):
+        self.count = 0
+
+    def masks(self, drafts):
+        return b"".join(bytes([0x55 << (self.count + place) % 2]) * 28 for place in range(len(drafts) + 1))
+
+    def accept(self, tokens):
+        self.count += len(tokens)
+        return True
+
+
+def test_masks_hold_at_every_position_of_a_round_and_only_for_their_sequence(plain, engine):
+    answers = []
+    for each in (engine, plain):
+        bound, free = (each.request(prompt(9), 40, HOT) for _ in range(2))
+        answers.append(list(map(tokens_of, each.updates(bound, free, matchers={bound.id: Alternating()}))))
+    assert answers[0] == answers[1]
+    assert [token % 2 for token in answers[0][0]] == [0, 1] * 20
+    assert answers[0][1:] == engine.generate([prompt(9)], 40, HOT)
+
+
+def test_a_sequence_may_speculate_to_the_very_end_of_the_context(saved, plain):
+    engine = Local(saved[0], max_model_len=64, max_num_seqs=2, speculative_tokens=7)
+    hotter = Sampling(temperature=50)
+    prompts = [prompt(30), prompt(33, 1)]
+    assert engine.generate(prompts, 31, hotter) == plain.generate(prompts, 31, hotter)
+    assert engine.scheduler.load.accepted > 40
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_snapshots_from_either_memory_give_the_cold_answer(saved, plain, device):
+    engine = Local(saved[0], device=device)
+    limits = engine.runner.limits
+    assert engine.runner.snapshots.size > 0 < limits.snapshots < 6 < limits.host_snapshots
+    prompts = [prompt(65 + 21 * index, index) for index in range(6)]
+    engine.generate(prompts, 1)
+    longer = [each + prompt(5, 99) for each in prompts]
+    updates = engine.updates(*(engine.request(each, 12, HOT) for each in longer))
+    assert [own[0].cached for own in updates] == [len(each) - 1 for each in prompts]
+    assert list(map(tokens_of, updates)) == plain.generate(longer, 12, HOT)
+
+
+def test_nan_in_a_round_fails_that_request_alone_and_is_not_reused(plain, engine):
+    prompts, memory = [prompt(70, 41), prompt(75, 42)], engine.runner.stage.layers[0].mixer.state.memory
+    engine.after_launch = lambda plan: (
+        plan.verify and len(plan.rows) == 2 and memory[plan.rows[0].slot].fill_(torch.nan).any()
+    )
+    first, second = engine.updates(*(engine.request(each, 40, HOT) for each in prompts))
+    engine.after_launch = lambda plan: None
+    expected = plain.generate(prompts, 40, HOT)
+    assert (first[-1].finish, tokens_of(second)) == ("failed", expected[1])
+    assert tokens_of(first) == expected[0][: len(tokens_of(first))]
+    (again,) = engine.updates(engine.request(prompts[0], 40, HOT))
+    assert (again[0].cached, tokens_of(again)) == (0, expected[0])

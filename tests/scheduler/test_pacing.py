@@ -1,0 +1,135 @@
+import sys
+from itertools import pairwise
+
+import pytest
+
+from flashover.plan.depth import depths
+from flashover.wire.requests import Request
+from flashover.wire.steps import RowResult, StepResult
+from tests.scheduler.fake_runner import alone
+from tests.scheduler.rig import Rig, request
+
+
+class Instant:
+    """Answers without reading the context, for tests of the scheduler's own work."""
+
+    def execute(self, plan):
+        return StepResult(plan.step, [RowResult([1] * row.sample, drafts=[2] * plan.draft) for row in plan.rows])
+
+
+def large(**more):
+    limits = {"slots": 8, "pages": 6000, "page_size": 64, "max_model_len": 1 << 18, "step_tokens": 8192}
+    rig = Rig(**(limits | more))
+    rig.runner, rig.scheduler.audit = Instant(), lambda: None
+    return rig
+
+
+@pytest.mark.parametrize(
+    "decode, fixed, rate",
+    [pytest.param(0.006, 0.025, 21_000, id="a fast card"), pytest.param(0.02, 0.025, 3_000, id="slow cards")],
+)
+def test_streams_keep_moving_while_long_prompts_are_read(decode, fixed, rate):
+    def cost(plan):
+        tokens = sum(row.count for row in plan.rows)
+        return decode if tokens == len(plan.rows) else fixed + tokens / rate
+
+    rig = large(cost=cost).add(request(0, 100, 5000))
+    for _ in range(20):
+        rig.step()
+    began = rig.now
+    rig.add(*(request(id, 65_536, 320) for id in range(1, 5))).drain()
+    assert max(later - sooner for times in rig.times.values() for sooner, later in pairwise(times)) < 0.15
+    lone = 4 * 8 * (fixed + 8192 / rate)
+    assert lone / (max(times[0] for times in rig.times.values()) - began) > 0.7
+
+
+def test_a_request_that_runs_alone_is_cut_alike_however_long_steps_take():
+    tables = [
+        large(cost=lambda _, s=seconds: s, drafts=4).add(request(0, 30_000, 9)).drain().table() for seconds in (1e-3, 5)
+    ]
+    assert tables[0] == tables[1]
+    assert tables[0][:4] == ["0:8192"] * 3 + ["0:5424*"]
+
+
+def test_a_short_prompt_passes_a_long_one():
+    rig = large().add(request(0, 200_000, 1))
+    rig.add(request(1, 500, 1)).drain()
+    assert [row.count for row in rig.plans[2].rows] == [8192 - 500, 500]
+
+
+@pytest.mark.parametrize("pages", [6000, 1000], ids=["for steps", "for pages"])
+def test_short_prompts_without_end_cannot_starve_a_long_one(pages):
+    rig, sent = large(pages=pages, slots=64), 0
+    rig.add(*(request(-id, 1000, 3) for id in range(1, 20)), request(0, 60_000, 1))
+    while not rig.updates[0]:
+        assert len(rig.plans) < 45
+        rig.add(*(request(sent := sent + 1, 1000, 3) for _ in range(10)))
+        rig.step()
+        rig.scheduler._pace.tokens = 8192
+    assert any(rig.updates[id] for id in range(1, sent))
+
+
+def test_depth_falls_as_load_rises():
+    assert depths(64, 8192, 4) == {1: 4, 2: 4, 3: 4, 4: 4, 6: 4, 8: 4, 12: 4, 16: 3, 24: 1, 32: 1, 48: 0, 64: 0}
+    rig = Rig(40, 800, max_model_len=80, step_tokens=256, drafts=4)
+    requests = [request(id, 3, 10 + 3 * id // 2) for id in range(40)]
+    rig.add(*requests).drain()
+    assert [rig.answer(each) for each in requests] == [alone(each) for each in requests]
+    assert {plan.verify for plan in rig.plans if len(plan.rows) > 32} == {0}
+    assert {plan.verify for plan in rig.plans if len(plan.rows) <= 8} == {4}
+
+
+class Spy:
+    def __init__(self):
+        self.seen, self.asked = [], []
+
+    def masks(self, drafts):
+        self.asked.append((len(self.seen), drafts))
+        return b"mask"
+
+    def accept(self, tokens):
+        self.seen += tokens
+        return True
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_grammar_sees_every_token_before_its_next_masks_and_delays_no_plan(stages):
+    rig, spy, constrained = Rig(drafts=2, stages=stages), Spy(), request(0, 5, 20)
+    rig.scheduler.add(constrained, spy)
+    rig.feed()
+    assert (len(rig.plans), len(rig.masks)) == (2 if stages == 1 else 1, 1)
+    rig.drain()
+    assert spy.seen == alone(constrained)[0]
+    assert len(rig.masks) == len(rig.plans) == sum(plan.masked for plan in rig.plans)
+    for (seen, drafts), update in zip(spy.asked, rig.updates[0], strict=True):
+        assert spy.seen[seen : seen + len(update.tokens)] == update.tokens
+        assert drafts[: len(update.tokens) - 1] == update.tokens[:-1]
+
+
+def lines_in_a_step(context, queue):
+    """Lines of Python, which unlike seconds do not vary from run to run."""
+    rig = large(slots=9, pages=8 * (context // 64 + 2), snapshots=4, drafts=4)
+    rig.add(*(request(id, context, 100) for id in range(8)))
+    while len(rig.updates) < 8 and rig.scheduler.load.running:
+        rig.scheduler._pace.tokens = 8192
+        rig.step()
+    rig.add(*(Request(100 + id, [id % 40] * context, 9) for id in range(queue)))
+    rig.step()
+    lines = 0
+
+    def count(frame, event, _):
+        nonlocal lines
+        lines += "flashover" in frame.f_code.co_filename
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(count)
+    for _ in range(5):
+        rig.step()
+    sys.settrace(before)
+    assert (rig.scheduler.load.running, rig.scheduler.load.waiting) == (8, queue)
+    return lines
+
+
+def test_a_step_costs_the_same_with_ten_times_the_context_and_the_queue():
+    assert lines_in_a_step(64_000, 400) < 1.1 * lines_in_a_step(6_400, 40)

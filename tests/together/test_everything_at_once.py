@@ -1,0 +1,76 @@
+"""Arrivals, shared prefixes, cancellations, memory pressure and speculation, on two stages of two ranks."""
+
+import random
+from queue import SimpleQueue
+
+import pytest
+
+from flashover import Engine
+from flashover.wire.requests import Request
+from flashover.wire.steps import Sampling
+from tests.launch.running import eventually
+from tests.local import Local
+from tests.oracle import random_model, randomise
+from tools.demo.mtp import Mtp, add_to_checkpoint
+
+pytestmark = pytest.mark.slow
+
+PAGES = 9
+LAYOUT = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "speculative_tokens": 4, "dtype": "float32"}
+TIGHT = {"max_model_len": 320, "max_num_seqs": 4, "max_num_batched_tokens": 48, "snapshot_host_memory": 200_000}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    model, folder = random_model(), tmp_path_factory.mktemp("model")
+    model.save_pretrained(folder)
+    add_to_checkpoint(folder, randomise(Mtp(model.config), 1))
+    return folder
+
+
+def traffic(rng, count):
+    """Random weights get drafts right only through the noise that they share with the draws, so most are hot."""
+    stems = [rng.choices(range(200), k=length) for length in (70, 129, 20)]
+    for seed in range(count):
+        stem = rng.choice(stems)
+        prompt = stem + rng.choices(range(200), k=rng.randint(1, 60))
+        if len(prompt) < 200:
+            stems.append(prompt[:-1])
+        sampling = Sampling(rng.choice([0, 3, 3, 6]), presence_penalty=rng.choice([0, 0.5]), seed=seed)
+        more = {"boundaries": [len(stem)] * (seed % 2), "stop_tokens": frozenset(rng.sample(range(200), 2))}
+        yield prompt, rng.randint(1, 64), sampling, more
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_every_answer_is_that_of_the_request_alone(folder, device):
+    rng, events = random.Random(0), SimpleQueue()
+    wishes, answers, cancelled = list(traffic(rng, 24)), {}, set()
+    page = 64 * 2 * (2 * 32 + 8) * 4  # the last stage's: two attention layers, each with one key head on a rank
+    with Engine(folder, device=device, kv_cache_memory_bytes=PAGES * page, **LAYOUT, **TIGHT) as engine:
+        assert engine.limits.pages == PAGES
+        client, waiting, running = engine._frontend.client, list(enumerate(wishes)), set()
+        while waiting or running:
+            if waiting and (not running or rng.random() < 0.12):
+                id, (prompt, count, sampling, more) = waiting.pop(0)
+                client.submit([Request(id, prompt, count, sampling, **more)], events.put)
+                running.add(id)
+                answers[id] = []
+            elif rng.random() < 0.02:
+                cancelled.add(id := rng.choice(sorted(running)))
+                client.abort([id])
+                running.remove(id)
+            elif (update := events.get(timeout=300)).id in running:
+                answers[update.id] += update.tokens
+                running -= {update.id} if update.finish else set()
+
+        # The scheduler audits every page, slot and snapshot when it falls idle, and stops the engine on a fault.
+        engine._report()
+        load = eventually(lambda: not client.load.running and not client.load.waiting and client.load)
+        client.check()
+    assert load.pages_used == 0 < load.pages_cached <= PAGES
+    assert min(load.cached_tokens, load.accepted, load.drafted - load.accepted, len(cancelled)) > 0
+
+    reference = Local(folder, speculative_tokens=0, enable_prefix_caching=False)
+    for id, (prompt, count, sampling, more) in enumerate(wishes):
+        (expected,) = reference.generate([prompt], count, sampling, **more)
+        assert answers[id] == (expected[: len(answers[id])] if id in cancelled else expected), id

@@ -1,0 +1,87 @@
+"""`--config FILE`. Its values become the flags' defaults, so they are read and checked exactly as typed ones are."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from flashover.cli.flags import explain_unknown, long_flags
+from flashover.spec.errors import SettingsError
+from flashover.spec.files import read_text
+
+_NAMES = ("model", "served-model-name", "api-key", "cache-dir")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 takes 1e-6 for text."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]+[eE][-+]?[0-9]+$"), "-+0123456789.")
+
+
+def _apply(ctx: typer.Context, path: str | None) -> None:
+    """Every command reads the file that `serve` reads, and passes over what is only for serving."""
+    if path is None:
+        return
+    known = long_flags(ctx.find_root().command.commands["serve"]) | long_flags(ctx.command)  # type: ignore[attr-defined]
+    known["model"] = next(own for own in ctx.command.params if own.name == "model")
+    del known["config"]
+    defaults: dict[str, Any] = {}
+    problems = []
+    for key, value in _entries(path):
+        name = key.strip().lstrip("-").replace("_", "-").lower()
+        if (option := known.get(name)) is None:
+            problems.append(explain_unknown(name, known, dashes=""))
+        elif option.name in defaults:
+            problems.append(f"{name} is set twice. Remove one.")
+        elif value is None:
+            continue
+        elif not getattr(option, "is_flag", False):
+            whole = name not in _NAMES and re.fullmatch(r"([0-9]+)\.0+", value)  # some programs write 8000.0
+            defaults[option.name] = whole[1] if whole else value
+        elif (truth := _TRUTH.get(value.strip().lower())) is None:
+            problems.append(f"{name} is {value!r}, but must be true or false.")
+        else:
+            defaults[option.name] = truth != (f"--{name}" in option.secondary_opts)
+    if problems:
+        raise SettingsError("\n".join(f"In {path}, {problem}" for problem in problems))
+    ctx.default_map = defaults
+
+
+def _entries(path: str) -> list[tuple[str, str | None]]:
+    text = read_text(path, "settings file").replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        text = text.replace("\t", " ")  # JSON is YAML, but for its tabs
+    try:
+        root = yaml.compose(text, _Loader)
+        if root is None:
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise SettingsError(f"{path} must give each setting a value, as in `max-model-len: 32K`.")
+        return [(_spell(key) or "", _spell(value)) for key, value in root.value]
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        if isinstance(error, SettingsError):
+            raise
+        mark = getattr(error, "problem_mark", None)  # the library's own message would quote the line, and so a key
+        where = f" at line {mark.line + 1}, column {mark.column + 1}: {error.problem}" if mark else ""  # type: ignore[union-attr]
+        raise SettingsError(f"{path} is not valid YAML or JSON{where}. Correct it.") from None
+
+
+def _spell(node: yaml.Node) -> str | None:
+    """Return a value as it would be typed. A scalar keeps its spelling, so that a key of 0123 does not become 83."""
+    if isinstance(node, yaml.MappingNode):
+        return json.dumps(_Loader("").construct_document(node))
+    if isinstance(node, yaml.SequenceNode):
+        return ",".join(_spell(item) or "" for item in node.value)
+    return None if node.tag.endswith(":null") else node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+ConfigFile = Annotated[
+    str | None,
+    typer.Option(help="A YAML or JSON file of flags. Typed ones win.", metavar="FILE", is_eager=True, callback=_apply),
+]

@@ -1,0 +1,51 @@
+"""`flashover serve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from flashover.cli import options
+from flashover.spec.errors import SettingsError
+from flashover.spec.files import read_text
+from flashover.spec.settings import NodeSettings, ServerSettings, Settings
+
+
+def _node_option(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Several hosts")
+
+
+@options.takes_settings
+def serve(
+    settings: Settings,
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens the server to other machines.")] = ServerSettings.host,
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = ServerSettings.port,
+    served_model_name: Annotated[str | None, typer.Option(help="The name that clients ask for, if not MODEL.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Required of all but the probes and /metrics.")] = None,
+    api_key_file: Annotated[str | None, typer.Option(help="A file that holds the key.", metavar="PATH")] = None,
+    drain_timeout: Annotated[
+        float, typer.Option(help="How long open requests may go on after SIGTERM.", metavar="SECONDS")
+    ] = ServerSettings.drain_timeout,
+    max_num_queued_seqs: Annotated[
+        int, typer.Option(help="How many sequences may wait, before a request gets a 429.")
+    ] = ServerSettings.max_num_queued_seqs,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja file to use instead of the checkpoint's.")] = None,
+    hf_overrides: options.HfOverrides = None,
+    language_model_only: options.LanguageModelOnly = True,
+    nnodes: Annotated[int, _node_option("The number of hosts.")] = NodeSettings.nnodes,
+    node_rank: Annotated[int, _node_option("This host's number. Only 0 takes requests.")] = NodeSettings.node_rank,
+    master_addr: Annotated[str, _node_option("Node 0's address.")] = NodeSettings.master_addr,
+    master_port: Annotated[int, _node_option("Where node 0 waits for the others.")] = NodeSettings.master_port,
+    link_secret_file: Annotated[str | None, _node_option("A file with the secret that all nodes share.")] = None,
+) -> None:
+    """Serve a model over OpenAI's and Anthropic's APIs. What is not set is computed from the model and hardware."""
+    from flashover.launch import serve as launch  # the other commands start faster without it
+
+    if api_key_file is not None:
+        if api_key is not None:
+            raise SettingsError("Both --api-key and --api-key-file are set. Leave one out.")
+        api_key = read_text(api_key_file, "key file").strip()
+        if len(api_key.splitlines()) != 1:
+            raise SettingsError(f"The key file {api_key_file} must hold one line, the key.")
+    http = ServerSettings(host, port, served_model_name, api_key, chat_template, drain_timeout, max_num_queued_seqs)
+    nodes = NodeSettings(nnodes, node_rank, master_addr, master_port, link_secret_file)
+    launch.serve(settings, http, options.read_overrides(hf_overrides), nodes)

@@ -1,0 +1,235 @@
+"""A call of every kernel, for one shape of step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashover.kernels import operands
+from flashover.kernels.batch import CHUNK
+from flashover.kernels.kernel_set import Kernels
+from flashover.kernels.table import HostTable
+from flashover.plan import sizes
+from flashover.selftest.inputs import clone, make_batch
+from flashover.spec.config import ModelConfig
+from flashover.spec.formats import ExpertFormats, TableShape
+from flashover.spec.synthetic import FORMATS
+from flashover.weights.random_codes import random_packed
+
+_TWINS = Kernels()
+_EXPERTS = 24  # of a layer's, which would not fit beside their twins' copies on a small card
+_DRAFTS = 4
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`bind` gives a set of kernels its own copy of whatever the call changes, and `read` picks what to compare."""
+
+    name: str
+    bind: Callable[[Kernels], Call]
+    moved: int = 0  # bytes of weights and state, for a kernel whose speed they decide
+    read: Callable[[Any], Any] = lambda result: result
+    exact: bool = False
+
+
+class Cases:
+    def __init__(
+        self, config: ModelConfig, device: torch.device, dtype: torch.dtype, rows: int, count: int, verifying: bool
+    ) -> None:
+        self._config, self._device, self._dtype, self._tokens = config, device, dtype, rows * count
+        runs = [(2 * config.attention.budget + 7 * row + 1, count) for row in range(rows)]
+        self._batch, self._capacity = make_batch(runs, config, device, 1 if verifying else CHUNK)
+
+    def __iter__(self) -> Iterator[Case]:
+        for family in self._dense, self._deltanet, self._attention, self._experts, self._ple, self._sampling:
+            yield from family()
+
+    def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return torch.randn(shape, device=self._device) * scale
+
+    def _input(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return self._random(*shape, scale=scale).to(self._dtype)
+
+    def _norm(self, *shape: int) -> Tensor:
+        return 1 + self._random(*shape, scale=0.3)
+
+    def _dense(self) -> Iterator[Case]:
+        config, tokens, dtype = self._config, self._tokens, self._dtype
+        count, hidden, rank, delta = config.streams, config.hidden, config.stream_rank, config.deltanet
+        x, weight = self._input(tokens, hidden), self._input(delta.channels + delta.values, hidden, scale=0.1)
+        yield Case("linear", lambda each: partial(each.linear, x, weight), weight.nbytes)
+        y, output = self._input(tokens, delta.values), self._input(hidden, delta.values, scale=0.1)
+        yield Case("linear_parts", lambda each: partial(each.linear_parts, y, output), output.nbytes, _sum)
+
+        streams, norm = self._random(tokens, count, hidden, scale=1e5), self._norm(count, hidden)  # beyond float16
+        update = operands.Update(self._random(tokens, count), self._random(3, tokens, hidden, scale=1e5))
+        yield Case("inject", lambda each: _changing(streams.clone(), lambda own: each.inject(own, update)))
+        yield Case(
+            "inject_and_norm", lambda each: partial(each.inject_and_norm, streams.clone(), update, norm, 1e-6, dtype)
+        )
+        normed, up = self._input(tokens, count, hidden), self._input(count * hidden, rank, scale=rank**-0.5)
+        lowered = self._random(2, tokens, rank + count, scale=4)
+        yield Case("mix_streams", lambda each: partial(each.mix_streams, normed, lowered, up), up.nbytes)
+
+    def _deltanet(self) -> Iterator[Case]:
+        config, batch, slots = self._config.deltanet, self._batch, self._capacity.slots
+        heads, rate = config.value_heads, torch.logspace(-3, 1, config.value_heads, device=self._device)
+        taps = self._random(config.taps, config.channels, scale=0.5)
+        weights = operands.DeltaNetWeights(
+            config, 1e-6, taps, rate, self._random(heads), self._norm(config.value_width)
+        )
+        state = operands.DeltaNetState(
+            self._input(slots, sizes.ring_length(config.taps - 1, _DRAFTS), config.channels),
+            self._random(slots, heads, config.key_width, config.value_width, scale=0.1),
+        )
+        projected, size = (
+            self._input(self._tokens, config.channels + config.values + 2 * heads),
+            state.memory[1:].nbytes,
+        )
+
+        def advance(each: Kernels) -> Call:
+            own = clone(state)
+            return lambda: (each.deltanet(projected, weights, own, batch), own.memory)
+
+        def try_and_keep(each: Kernels) -> Call:
+            own, corrections = clone(state), self._random(slots, _DRAFTS + 1, heads, sizes.correction_width(config))
+            rows = batch.slots[batch.before == 0]
+            kept = 1 + rows % (self._tokens // len(rows))
+
+            def call() -> tuple[Tensor, Tensor]:
+                out = each.try_deltanet(projected, weights, own, corrections, batch)
+                each.keep_deltanet(own.memory, corrections, rows, kept)
+                return out, own.memory
+
+            return call
+
+        if batch.verifying:
+            yield Case("try_deltanet, keep_deltanet", try_and_keep, 3 * size)
+        else:
+            yield Case("deltanet", advance, 2 * size)
+
+    def _attention(self) -> Iterator[Case]:
+        config, batch, capacity, tokens = self._config.attention, self._batch, self._capacity, self._tokens
+        held, width, index = capacity.pages * capacity.page_size, config.width, config.index_width
+        weights = operands.AttentionWeights(config, 1e-6, *self._norm(2, width), *self._norm(2, index))
+        state = operands.AttentionState(
+            self._input(held, config.key_heads, width),
+            self._input(held, config.key_heads, width),
+            self._input(held // config.block, index).round(),  # whole numbers give exact scores, in any order of sums
+            self._input(capacity.slots, sizes.ring_length(config.block - 1, _DRAFTS), index),
+        )
+        projected = self._input(
+            tokens, 2 * (config.heads + config.key_heads) * width + (config.index_heads + 1) * index
+        )
+
+        def store(each: Kernels) -> Call:
+            own = clone(state)
+            return lambda: (
+                *each.store_keys(projected, weights, own, batch),
+                own.keys,
+                own.values,
+                own.blocks,
+                own.ring,
+            )
+
+        yield Case("store_keys", store)
+        search = self._input(tokens, config.index_heads, index).round(), state, config, batch
+        yield Case(
+            "choose_blocks", lambda each: partial(each.choose_blocks, *search), read=lambda x: x[:, :-1], exact=True
+        )
+        look = self._input(tokens, config.heads, width), projected, _TWINS.choose_blocks(*search), state, config, batch
+        yield Case(
+            "attend",
+            lambda each: partial(each.attend, *look),
+            2 * len(batch.rows) * config.budget * state.keys[0].nbytes,
+        )
+
+    def _experts(self) -> Iterator[Case]:
+        model, tokens, dtype = self._config, self._tokens, self._dtype
+
+        def route(each: Kernels, logits: Tensor, count: int) -> operands.Routing:
+            counts = torch.zeros(count, dtype=torch.int32, device=self._device)
+            return each.route(logits, replace(model.experts, count=count), counts, dtype)
+
+        others, count = 2 * model.experts.shared_width + 1, min(_EXPERTS, model.experts.count)
+        logits, few = self._random(1, tokens, model.experts.count + others), self._random(1, tokens, count + others)
+        yield Case(
+            "route",
+            lambda each: partial(route, each, logits, model.experts.count),
+            read=lambda routing: (routing.experts, routing.weights, routing.shared),
+        )
+        x, used = self._input(tokens, model.hidden), int((route(_TWINS, few, count).counts > 0).sum())
+        generator, width = torch.Generator(self._device).manual_seed(0), model.experts.width
+
+        def run(stacks: list[Any], each: Kernels) -> Call:
+            routing, own = route(each, few, count), [each.arrange_experts(stack, dtype) for stack in stacks]
+            out = x.new_empty(model.experts.active, *x.shape, dtype=torch.promote_types(dtype, torch.bfloat16))
+            return _changing(out, lambda out: each.run_experts(x, routing, range(count), *own, out))
+
+        for name, form in FORMATS.items():
+            shapes = (2 * count, width, model.hidden), (count, model.hidden, width)
+            stacks = [random_packed(form, shape, generator) for shape in shapes]
+            size = used * sizes.expert_bytes(model, ExpertFormats(form, form), dtype.itemsize)
+            yield Case(f"run_experts, {name}", partial(run, stacks), size, _sum)
+
+    def _ple(self) -> Iterator[Case]:
+        model, config, batch, dtype = self._config, self._config.ple, self._batch, self._dtype
+
+        def table(shape: TableShape) -> HostTable:
+            made = HostTable(shape, self._device)
+            made.rows.view(made.dtype).copy_(torch.randn(shape.rows, shape.width))
+            made.load(lambda _: 0.5)
+            return made
+
+        embedding, few = table(TableShape(64, model.hidden, "bfloat16")), replace(batch, history=batch.history % 64)
+        yield Case("embed", lambda each: partial(each.embed, embedding, model.streams, few), exact=True)
+        place = torch.arange(config.heads, device=self._device)
+        multipliers = torch.randint(1 << 44, (config.ngram,), device=self._device)
+        hashing = operands.NgramHash(multipliers, place * 0 + 1009, place * 1009, config.boundary_token)
+        ngrams = table(TableShape(1009 * config.heads, config.row_width, "float8_e4m3fn"))
+        yield Case("gather_ngrams", lambda each: partial(each.gather_ngrams, ngrams, hashing, batch, dtype), exact=True)
+
+        count, hidden = model.streams, model.hidden
+        norms, taps = self._norm(3, count, hidden), self._random(config.taps, count * hidden)
+        weights = operands.PleWeights(1e-6, config.ngram, norms[0], norms[1], norms[2], taps)
+        streams, projected = self._random(self._tokens, count, hidden), self._input(self._tokens, (count + 1) * hidden)
+        ring = self._input(self._capacity.slots, sizes.ring_length(config.reach, _DRAFTS), count * hidden)
+
+        def add(each: Kernels) -> Call:
+            own = ring.clone()
+            return _changing(streams.clone(), lambda streams: each.add_ngrams(streams, projected, weights, own, batch))
+
+        yield Case("add_ngrams", add)
+
+    def _sampling(self) -> Iterator[Case]:
+        rows, vocabulary = len(self._batch.rows), self._config.vocabulary
+        slots, logits = (
+            torch.arange(rows, dtype=torch.int32, device=self._device),
+            self._random(rows, vocabulary, scale=3),
+        )
+        seen = (logits > 6).int() * 2
+        state = operands.SamplingState(
+            knobs=logits.new_tensor([1, 20, 0.95, 0, 0.5, 0.1, 1.1]).repeat(rows, 1),
+            seeds=slots.long(),
+            seen=seen,
+            bias=self._random(rows, vocabulary),
+            allowed=seen.new_empty(rows, 1, -(-vocabulary // 32)).random_(),
+        )
+        yield Case("sample", lambda each: partial(each.sample, logits, slots, slots, clone(state)), exact=True)
+
+
+def _changing(tensor: Tensor, change: Callable[[Tensor], None]) -> Call:
+    def call() -> Tensor:
+        change(tensor)
+        return tensor
+
+    return call
+
+
+def _sum(parts: Tensor) -> Tensor:
+    return parts.float().sum(0)

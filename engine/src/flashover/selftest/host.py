@@ -1,0 +1,124 @@
+"""The machine's set-up: the driver, torch's build, pinning, shared memory and the links between cards."""
+
+import os
+import platform
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from itertools import permutations
+from pathlib import Path
+
+import torch
+
+from flashover.kernels.host_memory import HostMemory, map_bytes
+from flashover.plan.sizes import in_units
+from flashover.runner.machine import host_memory_available
+from flashover.selftest.findings import Finding
+from flashover.spec.errors import FlashoverError
+
+_OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
+_LAST_V100_DRIVER = 580
+_LEAST_SHARED = 1 << 30  # NCCL's buffers between the ranks of one host
+_PINNED = 256 << 20  # more than any default limit on locked memory
+_V100_TORCH = "For a V100, use the default image or `pip install torch==2.10.0`, which are built with CUDA 12."
+
+
+def check_host(cards: list[int], root: Path = Path("/")) -> Iterator[Finding]:
+    versions = [f"{name} {_version(name)}" for name in ("flashover", "torch", "triton")]
+    yield Finding(
+        "host", "versions", True, ", ".join([*versions, f"Python {platform.python_version()}", platform.platform()])
+    )
+    yield Finding(
+        "host", "memory", True, f"{in_units(host_memory_available(root))} available, {os.cpu_count()} processors"
+    )
+    yield check_driver(root)
+    yield check_shared_memory(len(cards), root)
+    if cards:
+        yield check_pinning(torch.device("cuda", cards[0]))
+    yield from map(check_architecture, cards)
+    yield from (check_link(*pair) for pair in permutations(cards, 2))
+
+
+def check_driver(root: Path) -> Finding:
+    def finding(detail: str, remedy: str = "", ok: bool = False) -> Finding:
+        return Finding("host", "driver", ok or not remedy, detail, remedy)
+
+    build = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+    version, amd = _nvidia_driver(root), (root / "dev/kfd").exists()
+    driver = f"NVIDIA's driver {version}" if version else "AMD's driver" if amd else "no GPU driver"
+    detail, branch = f"{driver}, and torch built for {build or 'the CPU'}", int((version or "0").partition(".")[0])
+    if torch.cuda.is_available():
+        return finding(detail)
+    if not version and not amd:
+        remedy = (
+            "If this machine has a GPU, install its driver. Give a container `--gpus all`, or a pod a GPU resource."
+        )
+        return finding(detail, remedy, ok=not build)
+    if not (torch.version.cuda if version else torch.version.hip):
+        return finding(detail, "Install a build of torch for this GPU. `make setup` chooses one.")
+    if version and branch < (oldest := _OLDEST_DRIVER.get(int(str(torch.version.cuda).partition(".")[0]), 0)):
+        return finding(detail, f"Install driver {oldest} or later, or a build of torch for an older CUDA.")
+    v100 = f" A V100 needs driver {_LAST_V100_DRIVER} or earlier." if branch > _LAST_V100_DRIVER else ""
+    return finding(
+        f"{detail}, but torch sees no card",
+        f"Check CUDA_VISIBLE_DEVICES, access to the devices, and that the driver's library and module match.{v100}",
+    )
+
+
+def check_architecture(card: int) -> Finding:
+    found, built = torch.cuda.get_device_properties(card), torch.cuda.get_arch_list()
+    if torch.version.hip:
+        name = found.gcnArchName.partition(":")[0]
+        ok = name in built
+    else:  # a binary runs on later cards of its generation, and PTX on all later ones
+        name, own = f"sm_{found.major}{found.minor}", 10 * found.major + found.minor
+        targets = ((match[1], int(match[2])) for each in built if (match := re.match(r"(sm|compute)_([0-9]+)", each)))
+        ok = any(sm <= own and (kind == "compute" or sm // 10 == found.major) for kind, sm in targets)
+    detail = f"{found.name}, {name}, {in_units(found.total_memory)}; torch has {' '.join(built)}"
+    remedy = _V100_TORCH if name == "sm_70" else "Install a build of torch that has it. `make setup` chooses one."
+    return Finding(f"cuda:{card}", "architecture", ok, detail, "" if ok else remedy)
+
+
+def check_pinning(device: torch.device) -> Finding:
+    try:
+        HostMemory(map_bytes(_PINNED), device).pin()
+    except FlashoverError as refusal:
+        cause, _, remedy = str(refusal).partition(". ")
+        return Finding("host", "pinning", False, cause, remedy)
+    return Finding("host", "pinning", True, f"{in_units(_PINNED)} pinned")
+
+
+def check_shared_memory(cards: int, root: Path) -> Finding:
+    free = shutil.disk_usage(root / "dev/shm").free if (root / "dev/shm").is_dir() else 0
+    ok = cards < 2 or free >= _LEAST_SHARED
+    remedy = "NCCL needs more. Give a container `--shm-size 1g`, or mount a memory-backed emptyDir there in a pod."
+    return Finding("host", "shared memory", ok, f"{in_units(free)} free in /dev/shm", "" if ok else remedy)
+
+
+def check_link(source: int, target: int) -> Finding:
+    """Some boards claim peer access and then lose the data."""
+    subject, name = f"cuda:{source}", f"peer access to cuda:{target}"
+    if not torch.cuda.can_device_access_peer(source, target):
+        advice = "Sums between these cards go through host memory. Pipeline stages suffer less from that than ranks do."
+        return Finding(subject, name, True, "none", advice)
+    sent = torch.randint(256, (1 << 24,), dtype=torch.uint8)
+    if torch.equal(sent.cuda(source).cuda(target).cpu(), sent):
+        return Finding(subject, name, True, "a copy arrived whole")
+    remedy = "Turn off PCIe ACS, or boot with iommu=pt. Until then, set NCCL_P2P_DISABLE=1."
+    return Finding(subject, name, False, "a copy arrived damaged", remedy)
+
+
+def _nvidia_driver(root: Path) -> str | None:
+    with suppress(OSError):
+        if match := re.search(r" ([0-9]{3,}\.[0-9.]+) ", (root / "proc/driver/nvidia/version").read_text()):
+            return match[1]
+    return None
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"

@@ -1,0 +1,1 @@
+"""HTTP, chat templates and text."""

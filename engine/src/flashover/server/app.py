@@ -1,0 +1,192 @@
+"""The HTTP routes. Whatever takes time in proportion to a request is done on a worker thread."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+
+from flashover.server import limits
+from flashover.server.answer import Answer, Shape
+from flashover.server.bodies import Body, Generating, Json
+from flashover.server.failures import ApiError, speaks_anthropic
+from flashover.server.frontend import Frontend, is_batch
+from flashover.server.gate import Gate
+from flashover.server.generation import Generation
+from flashover.server.messages import CountBody, MessagesBody, MessagesShape
+from flashover.server.page import page
+from flashover.server.probes import Probes
+from flashover.server.protocol import COMPLETION_TOKENS, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from flashover.server.responses import ResponsesBody, ResponsesShape
+from flashover.server.shapes import ChatShape, CompletionShape
+from flashover.server.status import Status
+from flashover.server.tokenizer import Detokenizer
+from flashover.spec.errors import InvalidRequest
+from flashover.spec.settings import ServerSettings
+
+B = TypeVar("B", bound=Body)
+Work = tuple[Generation, Shape]
+
+
+class Api(Probes):
+    """It answers from the start, with 503 until `open` gives it an engine."""
+
+    def __init__(
+        self,
+        model: str,
+        api_key: str | None = None,
+        status: Status | None = None,
+        max_waiting: int = ServerSettings.max_num_queued_seqs,
+    ) -> None:
+        super().__init__(status or Status())
+        self._model, self._created, self._max_waiting = model, int(time.time()), max_waiting
+        self._frontend: Frontend | None = None
+        # Large bodies have threads of their own, so that a small one never waits behind them.
+        self._threads = {False: ThreadPoolExecutor(8, "small-body"), True: ThreadPoolExecutor(2, "large-body")}
+        app = self.app
+        app.get("/", include_in_schema=False)(self.index)
+        app.get("/status")(self.overview)
+        app.get("/v1/models")(self.models)
+        app.get("/v1/models/", include_in_schema=False)(self.models)
+        app.get("/v1/models/{name:path}")(self.model)
+        self._post("/v1/completions", CompletionBody, self.completions)
+        self._post("/v1/chat/completions", ChatBody, self.chat_completions)
+        self._post("/v1/responses", ResponsesBody, self.responses)
+        self._post("/v1/messages", MessagesBody, self.messages)
+        self._post("/v1/messages/count_tokens", CountBody, self.count_tokens)
+        self._post("/tokenize", TokenizeBody, self.tokenize)
+        self._post("/detokenize", DetokenizeBody, self.detokenize)
+        app.add_middleware(Gate, key=api_key, status=self._status)
+
+    def open(self, frontend: Frontend) -> None:
+        self._metrics.watch(frontend)
+        self._frontend = frontend
+
+    async def index(self) -> Response:
+        return page()
+
+    async def overview(self) -> Json:
+        """What the page at / shows."""
+        status, frontend = self._status, self._frontend
+        engine = frontend and msgspec.to_builtins({"load": frontend.client.load, "limits": frontend.limits})
+        counts = {"generated_tokens": self._metrics.generated, "ple_fetches": msgspec.to_builtins(status.fetches)}
+        boot = {"model": self._model, "phases": dict(status.phases), "plan": status.layout or None}
+        return status.report() | boot | counts | (engine or {})
+
+    async def models(self, request: Request) -> Json:
+        data = [await self.model(request, self._model)]
+        if speaks_anthropic(request.scope):
+            return {"data": data, "has_more": False, "first_id": self._model, "last_id": self._model}
+        return {"object": "list", "data": data}
+
+    async def model(self, request: Request, name: str) -> Json:
+        context = self._ready(name).limits.max_model_len
+        if speaks_anthropic(request.scope):
+            created = datetime.fromtimestamp(self._created, UTC).isoformat()
+            own = {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+            return {"id": name, **own, "max_input_tokens": context}
+        own = {"object": "model", "owned_by": "flashover"}
+        return {"id": name, **own, "created": self._created, "max_model_len": context}
+
+    def completions(self, frontend: Frontend, body: CompletionBody) -> Work:
+        if "max_tokens" not in body.model_fields_set:  # an explicit null lifts OpenAI's limit
+            frontend = frontend.with_default_length(frontend.defaults.max_tokens or COMPLETION_TOKENS)
+        prompts, n = body.prompt if is_batch(body.prompt) else [body.prompt], body.n or 1
+        limits.check_count("With n, prompt", range(len(prompts) * n), limits.SEQUENCES)
+        scored = bool(body.echo) and body.logprobs is not None
+        generation = frontend.complete(prompts, [body.params()] * len(prompts), n, score_prompt=scored)
+        return generation, CompletionShape(generation.choices, self._model, body, frontend.tokenizer)
+
+    def chat_completions(self, frontend: Frontend, body: ChatBody) -> Work:
+        generation = frontend.chat(body.conversation(), body.params(), body.n or 1)
+        return generation, ChatShape(generation.choices, self._model, body, frontend.tokenizer)
+
+    def responses(self, frontend: Frontend, body: ResponsesBody) -> Work:
+        generation = frontend.with_default_length(body.max_output_tokens).chat(body.conversation(), body.params())
+        return generation, ResponsesShape(generation.choices, self._model, body)
+
+    def messages(self, frontend: Frontend, body: MessagesBody) -> Work:
+        """Agents ask for the same large max_tokens on every turn, so it shrinks to fit the context."""
+        generation = frontend.with_default_length(body.max_tokens).chat(body.conversation(), body.params())
+        return generation, MessagesShape(generation.choices, self._model)
+
+    def count_tokens(self, frontend: Frontend, body: CountBody) -> Json:
+        return {"input_tokens": len(frontend.encode(frontend.render(body.conversation()), rendered=True, whole=True))}
+
+    def tokenize(self, frontend: Frontend, body: TokenizeBody) -> Json:
+        if body.prompt is None:
+            tokens = frontend.encode(frontend.render(body.conversation()), rendered=True, whole=True)
+        else:
+            tokens = frontend.encode(body.prompt, whole=True, add_special_tokens=body.add_special_tokens is not False)
+        pieces = list(map(frontend.tokenizer.piece, tokens)) if body.return_token_strs else None
+        context = frontend.limits.max_model_len
+        return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": pieces}
+
+    def detokenize(self, frontend: Frontend, body: DetokenizeBody) -> Json:
+        frontend.check_ids("tokens", body.tokens)
+        reader = Detokenizer(frontend.tokenizer, skip_special_tokens=False)
+        return {"prompt": "".join([reader.feed(token) for token in body.tokens]) + reader.flush()}
+
+    def _post(self, path: str, kind: type[B], handle: Callable[[Frontend, B], Work | Json]) -> None:
+        def prepare(data: bytearray, arrival: float) -> Response:
+            body = kind.read(data)
+            # Claude Code asks for Anthropic's small model on the side, whichever model it was told to use.
+            aside = isinstance(body, CountBody) and (body.model or "").startswith("claude-")
+            result = handle(self._ready(None if aside else body.model), body)
+            if isinstance(result, dict):
+                return Response(msgspec.json.encode(result), media_type="application/json")
+            generation, shape = result
+            if (tokens := sum(len(choice.request.prompt) for choice in generation.choices)) > limits.TOKENS:
+                raise InvalidRequest(
+                    f"The prompts of all choices have {tokens:,} tokens, and the limit is {limits.TOKENS:,}. "
+                    "Split the request."
+                )
+            return Answer(shape, self._metrics.measure(generation, arrival), bool(getattr(body, "stream", False)))
+
+        async def route(request: Request) -> Response:
+            arrival, frontend = time.monotonic(), self._ready()
+            self._check_queue(frontend, kind)
+            data = await _receive(request)
+            threads = self._threads[len(data) > limits.LARGE_BODY]
+            response = await asyncio.get_running_loop().run_in_executor(threads, prepare, data, arrival)
+            self._check_queue(frontend, kind)  # others came while this one was prepared
+            return response
+
+        content: Any = {"application/json": {"schema": kind.model_json_schema()}}
+        described = {"requestBody": {"required": True, "content": content}}
+        self.app.post(path, name=handle.__name__, openapi_extra=described)(route)
+
+    def _check_queue(self, frontend: Frontend, kind: type[Body]) -> None:
+        if issubclass(kind, Generating) and frontend.client.open >= frontend.limits.slots + self._max_waiting:
+            self._metrics.refused.inc()
+            message = f"The queue is full, with {self._max_waiting:,} sequences waiting. Try again shortly."
+            raise ApiError(429, message, "rate_limit_exceeded")
+
+    def _ready(self, model: str | None = None) -> Frontend:
+        if model and model != self._model:
+            message = f"The model {model[:200]!r} is not served here. Ask for {self._model!r}."
+            raise ApiError(404, message, "model_not_found", "model")
+        if self._frontend is None:
+            raise ApiError(503, "The model is still loading. Try again once /health answers 200.")
+        if failure := self._frontend.client.failure:
+            raise ApiError(503, str(failure))
+        return self._frontend
+
+
+async def _receive(request: Request) -> bytearray:
+    """The type is required, because a page on another site can make a browser send any other without asking."""
+    if not request.headers.get("content-type", "").partition(";")[0].strip().lower().endswith(("/json", "+json")):
+        raise InvalidRequest("The body must be a JSON object, sent with Content-Type: application/json.")
+    data = bytearray()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"The body did not arrive within {limits.BODY_SECONDS:.0f} seconds.") from None
+    return data

@@ -1,0 +1,128 @@
+"""Reads a request's body. Types are checked here, and values by the code that the `Engine` shares."""
+
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from json.scanner import py_make_scanner  # type: ignore[attr-defined]
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from flashover.server import limits
+from flashover.server.conversation import Conversation
+from flashover.server.failures import ApiError
+from flashover.server.params import SamplingParams, plain_number
+from flashover.spec.errors import InvalidRequest
+
+Json = dict[str, Any]
+Unsupported = Mapping[str, tuple[tuple[Any, ...], str]]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    # Fields that would change the answer, each with the values that change nothing and what to do instead.
+    # Any other unknown field, such as `user` or `metadata`, is passed over.
+    unsupported: ClassVar[Unsupported] = {}
+
+    model: str | None = None
+
+    @classmethod
+    def read(cls, data: bytes | bytearray) -> Self:
+        """It takes time in proportion to the body, so it is for a worker thread."""
+        if not isinstance(fields := _parse(data), dict):
+            raise InvalidRequest("The body must be a JSON object.")
+        limits.check_json("The body", fields)
+        for name, (harmless, remedy) in cls.unsupported.items():
+            if fields.get(name) is not None and fields[name] not in harmless:
+                raise ApiError(400, f"This server does not support {name} as given. {remedy}", param=name)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            field = ".".join(map(str, problem["loc"]))
+            raise ApiError(400, f"{field}: {problem['msg']}.", param=field) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_numbers(cls, body: Json) -> Json:
+        return {name: plain_number(body[name]) for name in cls.model_fields if name in body}
+
+
+def _parse(data: bytes | bytearray) -> object:
+    if sum(map(data.count, b",[{")) > limits.JSON_MARKS:
+        raise InvalidRequest(f"The body has more than {limits.JSON_MARKS:,} commas and brackets. Send less.")
+    decoder = json.JSONDecoder()
+    if len(data) > limits.LARGE_BODY:  # the scanner in C would keep the interpreter's lock for up to a second
+        decoder.scan_once = py_make_scanner(decoder)  # type: ignore[attr-defined]
+    try:
+        return decoder.decode(data.decode(json.detect_encoding(data)))
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error.msg}, at character {error.pos}.") from None
+    except RecursionError:
+        raise limits.too_deep("The body") from None
+    except ValueError as error:
+        reason = str(error).partition(";")[0]
+        raise InvalidRequest(f"The body cannot be read ({reason}). Send JSON, encoded as UTF-8.") from None
+
+
+class Generating(Body):
+    """The fields that every protocol takes, whether or not its makers have them."""
+
+    stream: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = None
+
+    def _params(self, **own: Any) -> SamplingParams:
+        shared = {name: getattr(self, name) for name in Generating.model_fields.keys() - {"model", "stream"}}
+        return SamplingParams(**{name: value for name, value in (shared | own).items() if value is not None})
+
+    @abstractmethod
+    def params(self) -> SamplingParams: ...
+
+
+class Chatting(Body):
+    chat_template_kwargs: Json | None = None
+
+    def _variables(self, effort: object) -> Json:
+        return {"reasoning_effort": effort} | (self.chat_template_kwargs or {})
+
+    @abstractmethod
+    def conversation(self) -> Conversation: ...
+
+
+def read_format(given: Json | None, where: str) -> Json | None:
+    """Return the JSON schema that an answer must fit. The three protocols differ only in where they put it."""
+    match given:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+            "type": "json_schema",
+            "schema": dict(schema),
+        }:
+            return schema
+    raise InvalidRequest(f'The type of {where} must be "text", "json_object", or "json_schema" along with a schema.')
+
+
+def any_of(choices: object) -> str:
+    """Return a pattern for exactly these strings."""
+    if not isinstance(choices, list) or not choices or not all(isinstance(choice, str) for choice in choices):
+        raise InvalidRequest("A choice must be a list of at least one string.")
+    return "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in choices)
+
+
+def function(name: object, description: object, parameters: object, strict: object = None) -> Json:
+    """A tool in the form that the template expects."""
+    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}

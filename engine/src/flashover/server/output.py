@@ -1,0 +1,49 @@
+"""What a caller gets back, whichever protocol carries it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from flashover.wire.steps import TokenScore
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Output:
+    """A whole answer or, in a stream, what is new in one."""
+
+    index: int = 0  # which of the prompts it answers
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # a stop token is here, but not in the text
+    logprobs: list[TokenScore] = field(default_factory=list)  # one for each token, when asked for
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: FinishReason | None = None  # set on the last piece
+    cached_tokens: int = 0  # of the prompt, which were not computed again; set on the first piece
+
+
+def join(pieces: Iterable[Output], count: int) -> list[Output]:
+    """Put together the `count` answers of a stream."""
+    groups: list[list[Output]] = [[] for _ in range(count)]
+    for piece in pieces:
+        groups[piece.index].append(piece)
+    return [
+        Output(
+            index=index,
+            text="".join(piece.text for piece in group),
+            token_ids=[token for piece in group for token in piece.token_ids],
+            logprobs=[score for piece in group for score in piece.logprobs],
+            reasoning="".join(piece.reasoning for piece in group),
+            tool_calls=[call for piece in group for call in piece.tool_calls],
+            finish_reason=group[-1].finish_reason,
+            cached_tokens=group[0].cached_tokens,
+        )
+        for index, group in enumerate(groups)
+    ]

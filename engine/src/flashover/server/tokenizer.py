@@ -1,0 +1,144 @@
+"""Text to tokens, and tokens to bytes."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from flashover.server import limits
+from flashover.spec.errors import CheckpointError, InvalidRequest
+from flashover.spec.files import Folder
+
+_MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}  # the reply's parser must see these, special or not
+_SHIELD = "\udfff"  # half of a surrogate pair, which no text that was let in can hold
+_SLICE = 1 << 16  # characters
+_SLACK = 64  # more tokens than a cut between two slices can add
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_alphabet()
+
+
+class Tokenizer:
+    """Without a `tokenizer.json` it encodes nothing. An id that it does not know is spelled like `<123>`."""
+
+    def __init__(self, folder: Path, borrowed: bool = False) -> None:
+        """A `borrowed` tokenizer was made for another model."""
+        self.file = folder / "tokenizer.json"
+        self.present = Folder(folder).size(self.file.name) is not None
+        self._complete = self.present and not borrowed
+        self._inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        if self.present:
+            try:
+                self._inner = tokenizers.Tokenizer.from_str(self.file.read_text(encoding="utf-8-sig"))
+            except Exception as error:  # the library raises nothing narrower
+                raise CheckpointError(f"{self.file} cannot be read ({error}). Download it again.") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self.byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
+        added = self._inner.get_added_tokens_decoder()
+        self._spellings = {token: entry.content.encode() for token, entry in added.items()}
+        self.special = {token for token, entry in added.items() if entry.special and entry.content not in _MARKUP}
+        self._controls = {
+            entry.content: token
+            for token, entry in added.items()
+            if len(entry.content) > 1 and (entry.special or re.fullmatch(r"<.+>", entry.content))
+        }
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._initials = {spelling[0] for spelling in self._controls}
+        self._plain = tokenizers.Tokenizer(self._inner.model)  # the same vocabulary, without the added tokens
+        self._plain.normalizer, self._plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if not self.present:
+            raise InvalidRequest("This checkpoint has no tokenizer.json. Send token ids, or add that file to it.")
+        limits.check_text(text)
+        # Unlike `encode`, the batch call releases the GIL.
+        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def shield(self, value: Any) -> Any:
+        """Mark every string in a JSON value, so that no control token can start in it, whatever it is joined to."""
+        if isinstance(value, str):
+            for initial in self._initials:
+                value = value.replace(initial, initial + _SHIELD)
+            return value
+        if isinstance(value, Mapping):
+            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        return [self.shield(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def encode_shielded(self, text: str) -> list[int]:
+        """Only what the template itself wrote becomes control tokens. The same spellings from a caller stay text."""
+        parts = [part.replace(_SHIELD, "") for part in self._control.split(text)]  # every second is a control token
+        if not any(map(self._control.search, parts[::2])):
+            return self.encode("".join(parts))
+        tokens = []
+        for index, part in enumerate(parts):
+            if index % 2:
+                tokens.append(self._controls[part])
+            else:
+                encoder = self._plain if self._control.search(part) else self._inner
+                tokens += encoder.encode_batch_fast([part], add_special_tokens=False)[0].ids
+        return tokens
+
+    def count_past(self, text: str, most: int) -> int | None:
+        """Estimate the tokens of a text that surely has more than `most`, having read no more of it than that takes."""
+        if len(text) <= max(_SLICE, 4 * most):  # it will soon be counted exactly
+            return None
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.encode(text[start : start + _SLICE].replace(_SHIELD, ""))) - _SLACK
+            if count > most:
+                return count * len(text) // min(len(text), start + _SLICE)
+        return None
+
+    def piece(self, token: int) -> str | None:
+        return self._inner.id_to_token(token)
+
+    def find(self, piece: str) -> int | None:
+        return self._inner.token_to_id(piece)
+
+    def is_padding(self, token: int) -> bool:
+        """A model's vocabulary is often rounded up past the tokenizer's, with ids that stand for no text."""
+        return self._complete and self._inner.id_to_token(token) is None
+
+    def spell(self, token: int) -> bytes:
+        """Return a token's bytes, which may begin or end inside a character."""
+        if token not in self._spellings:
+            self._spellings[token] = self._spell(token)
+        return self._spellings[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece = self._inner.id_to_token(token)
+        if piece is None:
+            return f"<{token}>".encode()
+        if self.byte_level:
+            return bytes(map(_ALPHABET.__getitem__, piece)) if set(piece) <= _ALPHABET.keys() else piece.encode()
+        # Other decoders drop a first token's leading space, so read the token where it follows another.
+        return self._inner.decode([token, token])[len(self._inner.decode([token])) :].encode()
+
+
+class Detokenizer:
+    """Turns tokens into text one at a time, holding back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special if skip_special_tokens else set()
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def feed(self, token: int) -> str:
+        if token in self._skipped or self._tokenizer.is_padding(token):
+            return ""
+        return self._utf8.decode(self._tokenizer.spell(token))
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)

@@ -1,0 +1,95 @@
+"""The routes in front of a scripted scheduler, for replies that a real model cannot be made to give."""
+
+import socket
+import threading
+from contextlib import contextmanager
+
+import uvicorn
+
+from flashover import SamplingParams
+from flashover.server.client import Client
+from flashover.server.frontend import Frontend
+from flashover.server.template import ChatTemplate
+from flashover.server.tokenizer import Tokenizer
+from flashover.spec.checkpoint import DEMO, open_checkpoint
+from flashover.wire.requests import Load, Submit, Update, Updates
+from flashover.wire.steps import Limits, TokenScore
+
+TOKENIZER = Tokenizer(DEMO)
+CENSUS = open_checkpoint("demo").census
+END, END_OF_TEXT = TOKENIZER.encode("<|im_end|><|endoftext|>")
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+ASK = {
+    "model": "toy",
+    "messages": [{"role": "user", "content": "Rain?"}],
+    "tools": [{"type": "function", "function": {"name": "forecast", "parameters": SCHEMA}}],
+}
+CALLS = "Two cities.\n</think>\n\n" + "\n".join(
+    f"<tool_call>\n<function=forecast>\n<parameter=city>\n{city}\n</parameter>\n"
+    "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
+    for city in ("Tromsø", "1770")
+)
+ARGUMENTS = [{"city": "Tromsø", "days": 3}, {"city": "1770", "days": 3}]
+
+
+def scores(tokens):
+    return [TokenScore(-token / 100, [(token, -token / 100)]) for token in tokens]
+
+
+class Script:
+    """Stands in for the channel to the scheduler. While `held`, it answers only when told to."""
+
+    def __init__(self, template=DEMO):
+        self.client, self.template = Client(self), ChatTemplate(template)
+        self.text, self.finish, self.prompt, self.request = "", "stop", None, None
+        self.burst, self.cached, self.held, self.aborted = 1, 0, False, []
+
+    def send(self, message):
+        if not isinstance(message, Submit):
+            self.aborted += message.ids
+            return
+        for request in message.requests:
+            self.prompt = b"".join(map(TOKENIZER.spell, request.prompt)).decode(errors="replace")
+            self.request = request
+        if not self.held:
+            threading.Thread(target=self.answer, args=message.requests).start()
+
+    def answer(self, *requests):
+        tokens = TOKENIZER.encode(self.text) + [END] * (self.finish == "stop")
+        bursts = [tokens[start : start + self.burst] for start in range(0, len(tokens), self.burst)] or [[]]
+        for request in requests:
+            scored = request.sampling.logprobs is not None
+            updates = [
+                Update(
+                    request.id,
+                    burst,
+                    scores(burst) if scored else [],
+                    scores(request.prompt[1:]) if request.score_prompt and not index else [],
+                    self.finish if index == len(bursts) - 1 else None,
+                    0 if index else self.cached,
+                )
+                for index, burst in enumerate(bursts)
+            ]
+            self.client.dispatch(Updates(updates, Load()))
+
+    def close(self):
+        self.held = True
+
+    def frontend(self):
+        limits = Limits(slots=1, pages=64, page_size=64, max_model_len=4096, step_tokens=64)
+        return Frontend(self.client, limits, TOKENIZER, self.template, CENSUS, SamplingParams(), frozenset({END}))
+
+
+@contextmanager
+def listening(api):
+    """Yield the address of the routes, on a free port of the loopback interface."""
+    server = uvicorn.Server(uvicorn.Config(api.app, log_config=None, access_log=False, timeout_graceful_shutdown=5))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -1,0 +1,95 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flashover import CheckpointError, EngineError, InvalidRequest, Output, SamplingParams
+from flashover.server.choice import Choice
+from flashover.server.stops import StopStrings
+from flashover.server.tokenizer import Detokenizer, Tokenizer
+from flashover.spec.checkpoint import DEMO
+from flashover.wire.requests import Request, Update
+
+TOKENIZER = Tokenizer(DEMO)
+LIBRARY = tokenizers.Tokenizer.from_file(str(DEMO / "tokenizer.json"))
+
+
+def pieces(tokens, tokenizer=TOKENIZER, skip_special_tokens=False):
+    reader = Detokenizer(tokenizer, skip_special_tokens)
+    return [*map(reader.feed, tokens), reader.flush()]
+
+
+@given(st.lists(st.integers(0, LIBRARY.get_vocab_size() - 1), max_size=40))
+def test_any_tokens_read_one_at_a_time_give_the_library_s_text(tokens):
+    assert "".join(pieces(tokens)) == LIBRARY.decode(tokens, skip_special_tokens=False)
+
+
+def test_a_character_is_held_until_it_is_whole():
+    assert [piece for piece in pieces(TOKENIZER.encode("🦊語")) if piece] == ["🦊", "語"]
+
+
+def test_special_tokens_are_skipped_but_the_reply_s_tags_are_not():
+    tokens = TOKENIZER.encode("<|im_start|>a</think><tool_call>")
+    assert "".join(pieces(tokens, skip_special_tokens=True)) == "a</think><tool_call>"
+
+
+def test_an_id_beyond_the_tokenizer_has_a_name_but_no_text():
+    tokens = [*TOKENIZER.encode("a"), 200_000, *TOKENIZER.encode("b")]
+    assert "".join(pieces(tokens)) == LIBRARY.decode(tokens) == "ab"
+    assert TOKENIZER.spell(200_000) == b"<200000>"
+
+
+def test_without_a_tokenizer_the_text_shows_the_ids(tmp_path):
+    assert "".join(pieces([5, 6], Tokenizer(tmp_path))) == "<5><6>"
+
+
+def test_a_word_tokenizer_keeps_its_spaces(tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a")).save(str(tmp_path / "tokenizer.json"))
+    assert "".join(pieces([0, 1], Tokenizer(tmp_path))) == " a b"
+
+
+def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
+    with pytest.raises(InvalidRequest, match=r"no tokenizer\.json"):
+        Tokenizer(tmp_path).encode("a")
+    (tmp_path / "tokenizer.json").symlink_to("blob")
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json is a link"):
+        Tokenizer(tmp_path)
+    (tmp_path / "blob").write_text("{")
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json cannot be read"):
+        Tokenizer(tmp_path)
+
+
+@given(st.lists(st.text("ab", max_size=4), max_size=8), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
+def test_text_ends_before_the_first_stop_string_however_it_is_cut(parts, stops):
+    text = "".join(parts)
+    ends = (end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops)))
+    end = next(ends, None)
+    expected = text if end is None else text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
+
+    finder, passed = StopStrings(stops), ""
+    for part in parts:
+        if not finder.found:
+            passed += finder.feed(part)
+    assert (passed + finder.flush(), finder.found) == (expected, end is not None)
+
+
+def test_only_what_could_become_a_stop_string_is_held():
+    finder = StopStrings(["END"])
+    assert [finder.feed(part) for part in ("the E", "N", "ough EEN")] == ["the ", "", "ENough E"]
+
+
+def advance(tokens, finish, stop_tokens=(), **params):
+    request = Request(0, [1], 99, stop_tokens=frozenset(stop_tokens))
+    output = Output()
+    Choice(request, SamplingParams(**params), TOKENIZER).advance(Update(0, tokens, finish=finish), output)
+    return output.text, output.token_ids, output.finish_reason
+
+
+def test_how_a_choice_ends():
+    a, b, c = tokens = [LIBRARY.token_to_id(letter) for letter in "abc"]
+    assert advance(tokens, "stop", stop_tokens=[c]) == ("ab", tokens, "stop")
+    assert advance(tokens, None, stop="b") == ("a", [a, b], "stop")
+    assert advance(tokens, "length", stop="cd") == ("abc", tokens, "length")
+    assert advance(tokens, "length", stop="bc") == ("a", tokens, "stop")
+    with pytest.raises(EngineError, match="not finite"):
+        advance([], "failed")

@@ -1,0 +1,5 @@
+"""Trains and measures the demo checkpoint. See docs/demo.md."""
+
+from pathlib import Path
+
+DEMO = Path(__file__).parents[2] / "engine" / "src" / "flashover" / "demo"

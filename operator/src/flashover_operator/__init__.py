@@ -1,0 +1,1 @@
+"""Runs Flashover on Kubernetes. The `flashover-operator` command and the ModelDeployment are its whole interface."""

@@ -1,0 +1,1 @@
+"""The long-lived process: watches, a queue of keys, and metrics."""

@@ -1,0 +1,1 @@
+"""Talks to the API server, and remembers what it said."""

@@ -1,0 +1,230 @@
+"""Gathers the observations for a pass, and sends what its decision changes. What is already right costs no call."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Awaitable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import aiohttp
+
+from flashover_operator.api.names import (
+    APPLIED,
+    KIND,
+    MANAGER,
+    PORT,
+    REPLICA,
+    Object,
+    deleting,
+    dig,
+    digest,
+    label,
+    name_of,
+)
+from flashover_operator.api.quantities import Amounts, requests
+from flashover_operator.api.status import Replica, reserved
+from flashover_operator.api.values import Values
+from flashover_operator.kube.client import ApiError, Client
+from flashover_operator.kube.store import Key, Store, owner
+from flashover_operator.reconcile.decide import Decision, Event, decide
+from flashover_operator.reconcile.observed import Observed
+from flashover_operator.reconcile.replicas import ended
+from flashover_operator.render.children import link_secret
+
+_EDITABLE = ("Service", "NetworkPolicy", "PodDisruptionBudget")
+_ASKING = aiohttp.ClientTimeout(total=2)
+_LONGEST_HEALTH = 1 << 16  # bytes
+
+
+@dataclass
+class _Memory:
+    """What one pass leaves for the next. Losing it costs only a pass."""
+
+    curious: list[Object] = field(default_factory=list)
+    health: dict[str, Object] = field(default_factory=dict)
+    refusals: dict[tuple[str, str], str] = field(default_factory=dict)
+
+
+class Reconciler:
+    def __init__(self, client: Client, store: Store, session: aiohttp.ClientSession, values: Values) -> None:
+        self._client, self._store, self._session, self._values = client, store, session, values
+        self._memories: dict[Key, _Memory] = {}
+        self._loads: dict[tuple[str, str], dict[str, Amounts]] = {}  # by an object's uid and version
+        self._deciding = asyncio.Lock()  # two resources must not be given the same GPU
+
+    async def reconcile(self, key: Key) -> Decision | None:
+        memory = self._memories.setdefault(key, _Memory())
+        answers = await asyncio.gather(*map(self._ask, memory.curious))
+        names = map(name_of, memory.curious)
+        memory.health = {
+            n: found for n, new in zip(names, answers, strict=True) if (found := new or memory.health.get(n))
+        }
+        async with self._deciding:
+            resource = self._store.named(KIND, key[0]).get(key[1])
+            if not resource or deleting(resource):
+                del self._memories[key]
+                return None
+            decision = await asyncio.to_thread(decide, self._observe(key, resource, memory), self._values)
+            # A status names only records that exist, and no pod is made or ended before the status says why.
+            for record in (each for each in decision.wanted if each["kind"] == "ControllerRevision"):
+                await self._keep(record)
+            await self._write_status(resource, decision.status.dump())
+        for event in decision.events:
+            await self._tell(resource, event)
+        memory.curious, memory.refusals = decision.curious, {}
+        for child in decision.unwanted:
+            await self._delete(child)
+        for child in decision.wanted:
+            try:
+                if dig(child, "spec", "subdomain") and not self._store.find(child):
+                    await self._make_link(resource)
+                await self._keep(child)
+            except ApiError as error:
+                if not error.refusal:
+                    raise
+                memory.refusals[child["kind"], name_of(child)] = str(error)
+        return decision
+
+    def refused(self, key: Key) -> bool:
+        return key in self._memories and bool(self._memories[key].refusals)
+
+    def _observe(self, key: Key, resource: Object, memory: _Memory) -> Observed:
+        store, uid = self._store, resource["metadata"]["uid"]
+        # What an earlier resource of this name owned is the garbage collector's.
+        own = [each for each in store.children(key) if uid in (_owners(each) or [uid])]
+        return Observed(
+            resource=resource,
+            now=datetime.now(UTC).replace(microsecond=0),
+            children=own,
+            nodes=store.named("Node"),
+            taken=self._taken(key, {each["metadata"]["uid"] for each in own}),
+            claims=store.named("PersistentVolumeClaim", key[0]),
+            volumes=store.named("PersistentVolume"),
+            classes=store.named("StorageClass"),
+            health=memory.health,
+            refusals=memory.refusals,
+        )
+
+    def _taken(self, key: Key, own: set[str]) -> dict[str, Amounts]:
+        """Another resource's replica counts from when it is placed, and its pods do not count again."""
+        others = [each for each in self._store.all(KIND) if owner(each) != key]
+        placed = {replica["id"] for each in others for replica in dig(each, "status", "placed", default=[])}
+        for pod in self._store.all("Pod"):
+            if "nodeName" in pod["spec"] and pod["metadata"]["uid"] not in own:
+                others += [] if ended(pod) or label(pod, REPLICA) in placed else [pod]
+        taken: dict[str, Amounts] = {}
+        known, self._loads = self._loads, {}
+        for each in others:
+            version = each["metadata"]["uid"], each["metadata"]["resourceVersion"]
+            self._loads[version] = known[version] if version in known else _load(each)
+            for node, amounts in self._loads[version].items():
+                taken.setdefault(node, Counter()).update(amounts)
+        return taken
+
+    async def _write_status(self, resource: Object, status: Object) -> None:
+        if status != resource.get("status"):
+            metadata = {key: resource["metadata"][key] for key in ("name", "namespace", "resourceVersion")}
+            body = {"apiVersion": resource["apiVersion"], "kind": KIND, "metadata": metadata, "status": status}
+            await self._send(self._client.patch(resource, "apply", body, "/status"))
+
+    async def _keep(self, wanted: Object) -> None:
+        found = self._store.find(wanted)
+        if wanted["kind"] in _EDITABLE:
+            await self._keep_whole(wanted, found)
+        elif not found:
+            await self._send(self._client.patch(wanted, "apply", wanted))
+        elif not deleting(found):  # little of a pod, a claim or a record can be edited
+            patch = {"metadata": {key: wanted["metadata"][key] for key in ("labels", "annotations", "ownerReferences")}}
+            if wanted["kind"] == "PersistentVolumeClaim":
+                patch["spec"] = {"resources": wanted["spec"]["resources"]}
+            if not _matches(found, patch):
+                await self._send(self._client.patch(found, "merge", patch))
+
+    async def _keep_whole(self, wanted: Object, found: Object | None) -> None:
+        stamp = {"annotations": wanted["metadata"]["annotations"] | {APPLIED: digest(wanted)}}
+        wanted = wanted | {"metadata": wanted["metadata"] | stamp}
+        if found and _matches(found, wanted):
+            return
+        found = found or await self._client.get(wanted)
+        if found and owner(found) != owner(wanted):
+            raise ApiError(403, "something else has its name. Delete that, or rename this resource.")
+        spec = wanted["spec"]
+        if found and (wrong := [key for key in spec if not _matches(found["spec"].get(key), spec[key], key)]):
+            # An apply would leave the ports and rules that others added. A Service also has fields that are theirs.
+            edits = {f"/spec/{key}": spec[key] for key in wrong} if found["kind"] == "Service" else {"/spec": spec}
+            edit = [{"op": "add", "path": path, "value": value} for path, value in edits.items()]
+            await self._send(self._client.patch(found, "edit", edit))
+        await self._send(self._client.patch(wanted, "apply", wanted))
+
+    async def _make_link(self, resource: Object) -> None:
+        """The operator may create secrets and may not read them, so it learns that this one exists by trying."""
+        try:
+            await self._client.create(link_secret(resource, secrets.token_hex(32)))
+        except ApiError as error:
+            if error.code != 409:
+                raise
+
+    async def _delete(self, child: Object) -> None:
+        try:
+            answer = await self._client.delete(child)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            answer = {}
+        if dig(answer, "metadata", "deletionTimestamp"):
+            self._store.put(answer)
+        else:
+            self._store.remove(child)
+
+    async def _tell(self, resource: Object, event: Event) -> None:
+        about = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        with suppress(ApiError):  # an event is not worth a second pass
+            await self._client.create(
+                {
+                    "apiVersion": "v1",
+                    "kind": "Event",
+                    "metadata": {"generateName": f"{about['name']}-", "namespace": about["namespace"]},
+                    "involvedObject": {"apiVersion": resource["apiVersion"], "kind": KIND} | about,
+                    "type": "Warning" if event.warning else "Normal",
+                    "reason": event.reason,
+                    "message": event.message,
+                    "source": {"component": MANAGER},
+                    "firstTimestamp": now,
+                    "lastTimestamp": now,
+                    "count": 1,
+                }
+            )
+
+    async def _ask(self, pod: Object) -> Object | None:
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            url = f"http://{pod['status']['podIP']}:{PORT}/health"
+            async with self._session.get(url, timeout=_ASKING, allow_redirects=False) as reply:
+                if (reply.content_length or _LONGEST_HEALTH) < _LONGEST_HEALTH:
+                    return answer if isinstance(answer := await reply.json(), dict) else None
+        return None
+
+    async def _send(self, call: Awaitable[Object]) -> None:
+        self._store.put(await call)
+
+
+def _owners(child: Object) -> list[str]:
+    return [each["uid"] for each in child["metadata"].get("ownerReferences", [])]
+
+
+def _load(found: Object) -> dict[str, Amounts]:
+    if found["kind"] == "Pod":
+        return {found["spec"]["nodeName"]: requests(found["spec"])}
+    return reserved([Replica.model_validate(each) for each in dig(found, "status", "placed", default=[])])
+
+
+def _matches(found: Any, wanted: Any, key: str = "") -> bool:
+    """Others may add fields, but not to a list or a selector."""
+    if isinstance(wanted, dict) and not key.lower().endswith("selector"):
+        return all(_matches((found or {}).get(name), value, name) for name, value in wanted.items())
+    if isinstance(wanted, list):
+        return len(found or []) == len(wanted) and all(map(_matches, found or [], wanted))
+    return found == wanted

@@ -1,0 +1,164 @@
+"""Gives each pod of a replica a node, or says what is missing."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+
+from flashover.plan.sizes import gib
+from flashover_operator.api.names import COMPLETE, Object, dig
+from flashover_operator.api.quantities import Amounts, amounts, requests
+from flashover_operator.api.records import Revision, Template
+from flashover_operator.api.status import Replica, Seat, reserved
+from flashover_operator.api.values import NodeType, Values
+from flashover_operator.reconcile import nodes
+from flashover_operator.reconcile.observed import Observed, Obstacle
+from flashover_operator.render.children import cache_name, weights_name
+
+_MOST_DEAD_ENDS = 200
+_SHARED = {"ReadWriteMany", "ReadOnlyMany"}
+
+
+class Cluster:
+    def __init__(self, seen: Observed, values: Values) -> None:
+        self._seen = seen
+        self.types, self.members = nodes.classify(values, seen.nodes)
+
+    @cached_property
+    def allocatable(self) -> dict[str, Amounts]:
+        return {
+            name: amounts(dig(node, "status", "allocatable", default={})) for name, node in self._seen.nodes.items()
+        }
+
+    def kind(self, node_type: str) -> NodeType:
+        if node_type not in self.types:
+            raise Obstacle(
+                "UnknownNodeType",
+                f"There is no node type {node_type}. Use one of {', '.join(self.types)}, "
+                "or add it to the chart's nodeTypes.",
+            )
+        return self.types[node_type]
+
+    def free(self, beside: Sequence[Replica] = ()) -> dict[str, Amounts]:
+        """This resource's own pods count as gone, apart from the replicas given."""
+        own, none = reserved(list(beside)), Amounts()
+        return {
+            node: whole - self._seen.taken.get(node, none) - own.get(node, none)
+            for node, whole in self.allocatable.items()
+        }
+
+    def open_nodes(self, node_type: str, tolerations: list[Object], selector: dict[str, str]) -> list[str]:
+        found = self._seen.nodes
+        members = [node for node in self.members.get(node_type, []) if nodes.selects(selector, found[node])]
+        closed = {node: why for node in members if (why := nodes.why_closed(found[node], tolerations))}
+        if len(closed) == len(members):
+            states = ", ".join(f"{node} {why}" for node, why in islice(closed.items(), 4)) or "the cluster has none"
+            raise Obstacle("WaitingForNodes", f"Waiting for a node of type {node_type}: {states}.")
+        return [node for node in members if node not in closed]
+
+    def reaching(self, names: list[str], claim_name: str) -> list[str]:
+        """Those of the nodes that can mount a claim of the user's."""
+        if not (claim := self._seen.claims.get(claim_name)):
+            raise Obstacle("ClaimNotFound", f"There is no claim {claim_name}. Create it, or correct its name.")
+        volume = self._seen.volumes.get(dig(claim, "spec", "volumeName", default=""), {})
+        if not (found := [node for node in names if nodes.reaches(self._seen.nodes[node], volume)]):
+            raise Obstacle("WaitingForVolume", f"The claim {claim_name} cannot be mounted on {' or '.join(names[:4])}.")
+        return found
+
+    def place(
+        self, revision: Revision, beside: Sequence[Replica] = (), only: Sequence[Seat] = (), shun: str | None = None
+    ) -> list[Seat]:
+        """`only` checks seats that were given earlier. The node to `shun` is taken only if no other will do."""
+        needs = [requests(template.spec) for template in revision.templates]
+        free, used = self.free(beside), {seat.node for replica in beside for seat in replica.seats}
+        held = [(claim, seat.node) for replica in beside for seat in replica.seats for claim in seat.claims]
+        claims = [
+            list(filter(None, (revision.source.claim(at), revision.cache.claim_name))) for at in range(len(needs))
+        ]
+
+        def preference(node: str) -> tuple[bool, ...]:
+            return node == shun, node in used, *self._lacks(revision, node)
+
+        def search(chosen: list[str]) -> Iterator[list[str] | Obstacle]:
+            if (stage := len(chosen)) == len(needs):
+                yield chosen
+                return
+            left = {
+                node: room - sum((needs[at] for at, n in enumerate(chosen) if n == node), Counter())
+                for node, room in free.items()
+            }
+            try:
+                mounted = held + [(claim, node) for at, node in enumerate(chosen) for claim in claims[at]]
+                options = self._options(revision.templates[stage], needs[stage], left, claims[stage], mounted)
+                if only and not (options := [node for node in options if node == only[stage].node]):
+                    raise Obstacle("WaitingForNodes", f"{only[stage].node} can no longer take stage {stage}.")
+            except Obstacle as obstacle:
+                yield obstacle
+                return
+            for node in sorted(options, key=preference):
+                yield from search([*chosen, node])
+
+        dead_ends = []
+        for found in islice(search([]), _MOST_DEAD_ENDS):
+            if not isinstance(found, Obstacle):
+                return [Seat(node=node, requests=needs[at], claims=claims[at]) for at, node in enumerate(found)]
+            dead_ends.append(found)
+        raise dead_ends[0]
+
+    def fits(self, revision: Revision, beside: Sequence[Replica] = (), only: Sequence[Seat] = ()) -> bool:
+        try:
+            return bool(self.place(revision, beside, only))
+        except Obstacle:
+            return False
+
+    def _options(
+        self,
+        template: Template,
+        need: Amounts,
+        free: dict[str, Amounts],
+        claims: list[str],
+        mounted: list[tuple[str, str]],
+    ) -> list[str]:
+        options = self.open_nodes(
+            template.node_type, template.spec["tolerations"], template.spec.get("nodeSelector", {})
+        )
+        for claim in claims:
+            options = self.reaching(options, claim)
+            holders = {node for other, node in mounted if other == claim}
+            if holders and _SHARED.isdisjoint(self._seen.claims[claim]["spec"]["accessModes"]):
+                options = [node for node in options if node in holders]
+                if not options:
+                    raise Obstacle(
+                        "WaitingForVolume",
+                        f"The claim {claim} can be mounted by one node, and both {min(holders)} and a node of type "
+                        f"{template.node_type} need it. Use a ReadWriteMany claim, or a claim for each stage.",
+                    )
+        for resource in sorted(need, key=lambda name: name in ("cpu", "memory")):
+            if (most := max(free[node][resource] for node in options)) < need[resource]:
+                raise self._shortage(template.node_type, resource, need[resource], most)
+            options = [node for node in options if free[node][resource] >= need[resource]]
+        return options
+
+    def _shortage(self, node_type: str, resource: str, needed: int, most: int) -> Obstacle:
+        reason, wanted, found = {
+            "memory": ("WaitingForMemory", f"{gib(needed)} of memory", gib(most)),
+            "cpu": ("WaitingForCPU", f"{needed / 1000:g} cores", f"{most / 1000:g}"),
+            self.types[node_type].resource: ("WaitingForGPUs", f"{needed} GPU{'s' * (needed != 1)}", str(most)),
+        }.get(resource, ("WaitingForNodes", f"{needed} of {resource}", str(most)))
+        gone = [node for node in self.members[node_type] if nodes.lost(self._seen.nodes[node])]
+        also = f" Not ready: {', '.join(gone[:4])}." if gone else ""
+        return Obstacle(reason, f"Waiting for {wanted} on a node of type {node_type}: the most free is {found}.{also}")
+
+    def _lacks(self, revision: Revision, node: str) -> tuple[bool, ...]:
+        """Whether the node is without the whole checkpoint, any of it, and a compile cache."""
+        resource, claims = self._seen.resource, self._seen.claims
+        weights = claims.get(weights_name(resource, revision.files or "", node))
+        return (
+            not dig(weights, "metadata", "annotations", COMPLETE),
+            not weights,
+            cache_name(resource, node) not in claims,
+        )
+
+
+def no_gpus() -> Obstacle:
+    return Obstacle("WaitingForNodes", "No node has GPUs of a known type. Name a type in the chart's nodeTypes.")

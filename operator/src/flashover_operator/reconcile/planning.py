@@ -1,0 +1,228 @@
+"""Makes a revision from a spec, with the engine's own planner."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import lru_cache
+from itertools import chain, combinations
+
+import msgspec
+from pydantic.alias_generators import to_camel
+
+from flashover.plan import planner, snapshots, tiers
+from flashover.plan.description import describe, expected_machines
+from flashover.plan.layout import Machine, Plan
+from flashover.plan.sizes import in_units
+from flashover.spec.cards import CardType
+from flashover.spec.census import Census
+from flashover.spec.errors import FlashoverError
+from flashover.spec.settings import Settings
+from flashover_operator.api import status
+from flashover_operator.api.names import Object, name_of
+from flashover_operator.api.quantities import Amounts, amount, requests
+from flashover_operator.api.records import Inspection, Revision
+from flashover_operator.api.spec import Engine, Spec, Stage, intent
+from flashover_operator.api.values import Values
+from flashover_operator.reconcile.observed import Obstacle
+from flashover_operator.reconcile.placement import Cluster, no_gpus
+from flashover_operator.render.pods import Sizing, engine_template
+
+Layout = list[Stage]
+
+_LAUNCHER = 1 << 30  # host memory beside the ranks: the server, the scheduler and the PLE worker
+_SHARED_MEMORY = 256 << 20  # NCCL's buffers, for each rank
+_MOST_NODES = 8  # that a chosen layout spans
+_SIZES = ("kv_cache_memory_bytes", "ple_device_memory", "ple_host_memory", "snapshot_host_memory")
+
+
+class Planner:
+    def __init__(self, resource: Object, spec: Spec, inspection: Inspection, cluster: Cluster, values: Values) -> None:
+        self._resource, self._spec, self._inspection = resource, spec, inspection
+        self._cluster, self._images = cluster, values.image
+        given = spec.engine.model_dump(include={each.name for each in fields(Settings)}, exclude_none=True)
+        given |= {name: amount(given[name]) for name in _SIZES if name in given}
+        try:
+            self._census = inspection.census(spec.engine.hf_overrides)
+            self._settings = Settings(**given)
+        except FlashoverError as error:
+            raise Obstacle("InvalidSpec", _in_fields(error)) from None
+
+    def revision(self) -> Revision:
+        """Return one that can be placed now, or raise what stands in the way."""
+        for layouts in self._layouts(self._cluster.free(), open_only=True):
+            if found := [revision for layout in layouts if (revision := self._placeable(layout, self._cluster.fits))]:
+                return max(found, key=lambda each: ("file" not in each.plan.ple, each.plan.max_model_len))
+        if not (idle := list(chain(*self._layouts(self._cluster.allocatable, open_only=False)))):
+            raise no_gpus()
+        layout = next((each for each in idle if self._placeable(each, lambda _: True)), idle[-1])
+        *_, leanest = self._variants(layout, explain=True)
+        self._cluster.place(leanest)
+        return leanest
+
+    def _layouts(self, free: dict[str, Amounts], open_only: bool) -> Iterator[list[Layout]]:
+        """Yield the choices on one node, then on two, and so on. Within each, fewer and faster cards come first."""
+        if self._spec.stages:
+            yield [self._spec.stages]
+            return
+        types = self._cluster.types
+        if self._spec.model.demo:
+            yield [[Stage(node_type=name)] for name, kind in types.items() if not kind.resource]
+
+        def sum_of(layout: Layout, figure: str) -> float:
+            return sum(getattr(card, figure) for stage in layout for card in self._cards(stage))
+
+        offers = sorted(self._offers(free, open_only), key=lambda offer: -sum_of([offer], "memory"))
+        for count in range(1, min(len(offers), _MOST_NODES) + 1):
+            layouts = [list(each) for each in combinations(offers[:_MOST_NODES] if count > 1 else offers, count)]
+            if count == 1:
+                divisible = [offer for offer in offers if not types[offer.node_type].mixed]
+                layouts += [[Stage(node_type=o.node_type, gpus=n)] for o in divisible for n in range(1, o.gpus or 1)]
+            alike = {str(each): each for each in layouts if len({types[stage.node_type].image for stage in each}) == 1}
+            yield sorted(alike.values(), key=lambda each: (sum(s.gpus or 1 for s in each), -sum_of(each, "bandwidth")))
+
+    def _offers(self, free: dict[str, Amounts], open_only: bool) -> Iterator[Stage]:
+        """Each node's free cards."""
+        own = self._spec.pod_overrides.spec
+        for name, kind in self._cluster.types.items():
+            with suppress(Obstacle):
+                members = self._cluster.members[name] if kind.cards else []
+                if open_only and members:
+                    tolerations = kind.tolerates + [each.dump() for each in own.tolerations or []]
+                    members = self._cluster.open_nodes(name, tolerations, own.node_selector or {})
+                for count in (min(free[node][kind.resource or ""], 64) for node in members):
+                    if count >= (len(kind.listed) if kind.mixed else 1):
+                        yield Stage(node_type=name, gpus=len(kind.listed) if kind.mixed else count)
+
+    def _placeable(self, layout: Layout, fits: Callable[[Revision], bool]) -> Revision | None:
+        with suppress(Obstacle):
+            return next(filter(fits, self._variants(layout)), None)
+        return None
+
+    def _variants(self, layout: Layout, explain: bool = False) -> Iterator[Revision]:
+        """From the most host memory to the least. The first pod holds the PLE table, so each is tried in front."""
+        settings, order = self._settings, list(range(len(layout)))
+        yield self._revision(layout, order, settings, explain)
+        for first in order[1:] if not settings.stage_layers else ():
+            if layout[first] not in layout[:first]:
+                with suppress(Obstacle):
+                    yield self._revision(layout, [first, *order[:first], *order[first + 1 :]], settings)
+        settings = replace(settings, ple_host_memory=settings.ple_host_memory or 0)
+        yield self._revision(layout, order, settings)
+        yield self._revision(layout, order, replace(settings, snapshot_host_memory=settings.snapshot_host_memory or 0))
+
+    def _revision(self, listed: Layout, order: list[int], settings: Settings, explain: bool = False) -> Revision:
+        layout, source = [listed[at] for at in order], self._spec.model
+        machines = [machine for pod, stage in enumerate(layout) for machine in self._machines(stage, pod)]
+        kinds, gpu = [self._cluster.types[stage.node_type] for stage in layout], machines[0].gpu
+        if len({kind.cards and kind.resource for kind in kinds}) > 1:
+            raise Obstacle("InvalidSpec", "The stages must all be on one maker's GPUs, or all on CPUs.")
+        settings = replace(settings, device="cuda" if gpu else "cpu")
+        if isinstance(plan := _plan(msgspec.json.encode(self._census), tuple(machines), settings, explain), str):
+            raise Obstacle("DoesNotFit", plan)
+        facts = describe(self._census, machines, settings, plan)
+        settings, memory = self._host_memory(machines, settings, plan, facts["host_memory"])
+        if not any(kind.mixed for kind in kinds):  # where they are mixed, only the engine learns the cards' order
+            widths, layers = zip(*((len(stage.ranks), stage.layer_count) for stage in plan.stages), strict=True)
+            settings = replace(settings, tensor_parallel_size=widths, stage_layers=layers)
+
+        templates, pods = [], []
+        for pod, (stage, kind) in enumerate(zip(layout, kinds, strict=True)):
+            own = [each for each in facts["stages"] if machines[each["ranks"][0]].node == pod]
+            gpus = len(self._cards(stage)) or stage.gpus or 1
+            shared = _SHARED_MEMORY * gpus
+            needed = memory[pod] + _LAUNCHER + shared if gpu else amount(kind.memory)
+            sizing = Sizing(stage.node_type, kind, gpus, needed, shared, capped=not (gpu and facts["ple"]["file"]))
+            templates.append(engine_template(name_of(self._resource), self._spec, settings, sizing, self._images))
+            try:
+                needed = requests(templates[-1].spec)["memory"]
+            except (ValueError, AttributeError, TypeError) as error:
+                raise Obstacle("InvalidSpec", f"podOverrides has resources that cannot be read: {error}") from None
+            pods.append(
+                status.PlannedPod(
+                    node_type=stage.node_type,
+                    gpus=gpus if kind.resource else 0,
+                    layers=[f"{each['first_layer']}-{each['first_layer'] + each['layers'] - 1}" for each in own],
+                    card_memory=in_units(max(each["peak_memory"] for each in own)),
+                    host_memory=in_units(needed),
+                )
+            )
+        if source.claim_names:
+            source = source.model_copy(update={"claim_names": [source.claim_names[at] for at in order]})
+        shown = status.Plan(
+            summary=",".join(f"{pod.gpus}x{pod.node_type}" if pod.gpus else pod.node_type for pod in pods),
+            stages=pods,
+            ple=", ".join(
+                f"{tier} {in_units(facts['ple'][tier])}" for tier in ("file", "pinned", "device") if facts["ple"][tier]
+            ),
+            **{name: facts[name] for name in ("max_model_len", "max_num_seqs", "context_tokens")},
+        )
+        return Revision(
+            intent=intent(self._resource["spec"]),
+            inspected=self._spec.model.identity,
+            source=source,
+            commit=self._inspection.commit,
+            size=self._inspection.size,
+            cache=self._spec.cache,
+            plan=shown,
+            templates=templates,
+        )
+
+    def _host_memory(
+        self, machines: Sequence[Machine], settings: Settings, plan: Plan, total: int
+    ) -> tuple[Settings, list[int]]:
+        """Return settings that hold the engine to the plan's host memory, and each pod's part of the total."""
+        census, held = self._census, replace(settings, speculative_tokens=plan.capacity.drafts)
+        shares = [planner.share_of(census, machines[s.ranks[0]], held, len(s.ranks), s.layers) for s in plan.stages]
+        saved = [plan.capacity.host_snapshots * size for size in snapshots.node_bytes(plan, shares, machines).values()]
+        pinned = [0] * len(saved)
+        for layer, split in plan.tables.items():
+            home = next(machines[stage.ranks[0]].node for stage in plan.stages if layer in stage.layers)
+            pinned[home] += split.pinned * census.ple_tables[layer].row_bytes
+        own = [tiers.host_besides_tables(census, machines, plan, pod) + rows for pod, rows in enumerate(pinned)]
+        each_rank = (total - sum(own) - sum(saved)) // len(machines)
+        for machine in machines:
+            own[machine.node] += each_rank
+        if not machines[0].gpu:  # the engine divides a CPU pod's limit by itself
+            return settings, own
+        held = replace(held, ple_host_memory=max(pinned), snapshot_host_memory=max(saved))
+        return held, [size + max(saved) for size in own]  # the flag is one figure, which every node must have room for
+
+    def _machines(self, stage: Stage, pod: int) -> list[Machine]:
+        """Host memory is taken to be ample here. Placement is what holds it against the nodes."""
+        if cards := self._cards(stage):
+            return [replace(machine, node=pod) for machine in expected_machines(cards, None)]
+        memory = max(1, amount(self._cluster.types[stage.node_type].memory) - _LAUNCHER)
+        return [Machine(gpu=False, total=memory, free=memory, host_free=memory, node=pod)]
+
+    def _cards(self, stage: Stage) -> list[CardType]:
+        kind = self._cluster.kind(stage.node_type)
+        if kind.mixed and stage.gpus not in (None, len(kind.listed)):
+            raise Obstacle(
+                "InvalidSpec",
+                f"A node of type {stage.node_type} has several kinds of card, and none can be asked for by its kind. "
+                f"Take all {len(kind.listed)}, or leave gpus out.",
+            )
+        return kind.listed if kind.mixed else kind.listed[:1] * (stage.gpus or 1)
+
+
+@lru_cache(maxsize=1024)
+def _plan(encoded_census: bytes, machines: tuple[Machine, ...], settings: Settings, explain: bool) -> Plan | str:
+    """Finding what would fit can take seconds, so it is done only for the layout that is reported, and only once."""
+    census = msgspec.json.decode(encoded_census, type=Census)
+    try:
+        if not explain:
+            planner.first_fit(census, list(map(planner.with_speeds, machines)), settings)
+        return planner.plan(census, machines, settings)
+    except FlashoverError as error:
+        return _in_fields(error)
+
+
+def _in_fields(error: FlashoverError) -> str:
+    """The engine's messages name flags, and the reader has a resource."""
+
+    def field(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        return f"engine.{to_camel(name)}" if name in Engine.model_fields else flag[0]
+
+    return re.sub(r"--([a-z-]+)", field, str(error))

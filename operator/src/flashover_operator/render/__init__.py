@@ -1,0 +1,1 @@
+"""Pure functions that make manifests. They use no client, clock or randomness."""

@@ -1,0 +1,109 @@
+import errno
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from typer.testing import CliRunner
+
+from flashover.spec import hub as hub_client
+from flashover.spec.checkpoint import open_checkpoint
+from flashover.spec.errors import CheckpointError
+from flashover.spec.files import Folder
+from flashover_operator import cli
+from flashover_operator.api.records import Inspection
+from flashover_operator.jobs.download import DiskFull, Download
+from flashover_operator.jobs.inspection import inspect
+from tests import mock_hub
+
+SHARD = "model-00002-of-00003.safetensors"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with mock_hub.serving(mock_hub.sharded_demo(tmp_path / "published")) as server:
+        mock_hub.use(server, tmp_path / "cache", monkeypatch)
+        yield server
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "volume").mkdir()
+    return tmp_path / "volume"
+
+
+def download(folder):
+    return Download(hub_client.at_revision(mock_hub.NAME, mock_hub.COMMIT), folder)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_an_inspection_pins_the_revision_and_gives_the_engines_census(hub):
+    found = inspect(hub_client.at_revision(mock_hub.NAME, "v1"))
+    assert (found.commit, found.size) == (mock_hub.COMMIT, sum(map(len, contents(hub.folder).values())))
+    assert sum(hub.sent) < found.size / 10 and inspect(Folder(hub.folder)).packed == found.packed
+    for overrides in None, {"num_hidden_layers": 1}, {"max_position_embeddings": 99}:
+        assert found.census(overrides) == open_checkpoint("demo", overrides).census
+    with pytest.raises(CheckpointError, match="no such revision"):
+        hub_client.at_revision(mock_hub.NAME, "v2")
+    (hub.folder / SHARD).unlink()
+    with pytest.raises(CheckpointError, match=SHARD):
+        inspect(Folder(hub.folder))
+
+
+def test_the_real_models_result_fits_a_termination_message():
+    checkpoint = open_checkpoint("synthetic:nvfp4")
+    quantiser = {"quantization_config": {"ignore": [os.urandom(20).hex() for _ in range(1000)]}}
+    assert len(json.dumps(Inspection.of(checkpoint.census, checkpoint.raw_config | quantiser).dump())) < 2048
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_download_goes_on_from_where_it_stopped(hub, folder, ranges):
+    work, starts, hub.ranges = download(folder), [], ranges
+    hub.mishap = lambda name, first, data: data[:500_000] if name == SHARD else None
+    with pytest.raises(CheckpointError, match=SHARD):
+        work.run()
+    assert not (folder / SHARD).exists() and (folder / f"{SHARD}.partial").stat().st_size == 500_000
+    with work.report("127.0.0.1", 0) as server:
+        health = httpx.get(f"http://127.0.0.1:{server.server_port}/health", trust_env=False, timeout=60).json()
+        server.shutdown()
+    assert (health["done"], health["total"]) == (sum(map(len, contents(folder).values())), work.total)
+    hub.mishap = lambda name, first, data: starts.append(first) if name == SHARD else None
+    work.run()
+    assert starts == [500_000 * ranges] and contents(folder) == contents(hub.folder)
+    hub.sent.clear()
+    work.run()
+    assert not hub.sent
+
+
+def test_damaged_bytes_never_get_the_files_name(hub, folder):
+    work = download(folder)
+    hub.mishap = lambda name, first, data: data[:-1] + bytes([data[-1] ^ 1]) if name == SHARD else None
+    with pytest.raises(CheckpointError, match="does not match its checksum"):
+        work.run()
+    assert not list(folder.glob(f"{SHARD}*"))
+
+
+def test_a_disk_that_fills_leaves_no_file_that_counts_as_whole(hub, folder, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(DiskFull):
+        patch.setattr(os, "fsync", refuse)
+        download(folder).run()
+    assert all(name.endswith(".partial") for name in contents(folder))
+    download(folder).run()
+    assert contents(folder) == contents(hub.folder)
+
+
+def test_a_disk_that_is_too_small_is_told_by_the_exit_status_and_in_bytes(hub, folder, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1024))
+    monkeypatch.setattr(cli, "PORT", 0)
+    arguments = [f"--repository={mock_hub.NAME}", "--revision=main", f"--folder={folder}", f"--result={folder}/result"]
+    done = CliRunner().invoke(cli.app, ["download", *arguments])
+    assert done.exit_code == errno.ENOSPC and f"{download(folder).total:,} more bytes" in done.output
+    assert not contents(folder)

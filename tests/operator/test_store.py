@@ -1,0 +1,77 @@
+import pytest
+
+from flashover_operator.api.quantities import amount, requests
+from flashover_operator.kube.store import Store
+
+
+def service(version, uid="a", **metadata):
+    labels = {"serving.flashover.dev/deployment": "qwen"}
+    return {
+        "kind": "Service",
+        "metadata": {"name": "s", "namespace": "ai", "uid": uid, "resourceVersion": str(version), "labels": labels}
+        | metadata,
+    }
+
+
+def test_a_late_event_undoes_neither_a_write_nor_a_deletion():
+    store = Store()
+    assert store.put(service(10)) and not store.put(service(9, labels={}))
+    assert store.children(("ai", "qwen")) == [service(10)]
+    assert store.remove(service(11)) and not store.put(service(11)) and not store.children(("ai", "qwen"))
+    assert store.put(service(12, "b")) and not store.remove(service(11)) and store.all("Service") == [service(12, "b")]
+
+
+def test_a_listing_finds_a_missed_deletion_but_spares_what_is_newer():
+    store = Store()
+    store.put(service(10))
+    assert store.replace("Service", [], 9) == []
+    assert store.replace("Service", [], 10) == [service(10)] and not store.all("Service")
+
+
+def test_a_child_that_lost_its_labels_is_known_by_its_owner():
+    store = Store()
+    store.remove(service(1))  # as a watch by label reports it
+    store.put(service(2, labels={}, ownerReferences=[{"kind": "ModelDeployment", "name": "qwen"}]))
+    assert store.children(("ai", "qwen"))
+
+
+def test_a_nodes_heartbeat_is_no_news():
+    def node(version, status):
+        conditions = [{"type": "Ready", "status": status, "lastHeartbeatTime": version}]
+        return {
+            "kind": "Node",
+            "metadata": {"name": "n", "uid": "n", "resourceVersion": version},
+            "status": {"conditions": conditions},
+        }
+
+    store = Store()
+    assert [store.put(node(*each)) for each in (("1", "True"), ("2", "True"), ("3", "Unknown"))] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "text, resource, value",
+    [
+        ("1500m", "cpu", 1500),
+        ("0.5", "cpu", 500),
+        ("1.5Gi", "", 3 << 29),
+        ("2G", "", 2 * 10**9),
+        ("1e3", "", 1000),
+        ("100m", "", 1),
+        ("1Ei", "", 1 << 60),
+    ],
+)
+def test_quantities(text, resource, value):
+    assert amount(text, resource) == value
+
+
+def test_requests_are_counted_as_the_scheduler_counts_them():
+    def container(memory, **more):
+        return {"resources": {"requests": {"memory": memory}, "limits": {"memory": 99, "example.com/card": 1}}} | more
+
+    spec = {
+        "containers": [container(1), container(2)],
+        "initContainers": [container(4, restartPolicy="Always")],
+        "overhead": {"memory": 8},
+    }
+    assert requests(spec) == {"memory": 15, "example.com/card": 3}
+    assert requests(spec | {"initContainers": [container(20)]})["memory"] == 28

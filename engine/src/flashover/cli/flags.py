@@ -29,7 +29,8 @@ _VLLM_FLAGS = {
     "attention-backend moe-backend disable-custom-all-reduce async-scheduling no-async-scheduling block-size": (
         f"{_AUTOMATIC} it is settled for each card."
     ),
-    "kv-cache-dtype mamba-cache-dtype mamba-ssm-cache-dtype": "Keys follow --dtype, and DeltaNet's state is float32.",
+    "mamba-cache-dtype mamba-ssm-cache-dtype": f"{_AUTOMATIC} DeltaNet's state is always float32.",
+    "calculate-kv-scales": f"{_AUTOMATIC} with --kv-cache-dtype int8, every key has its own scale.",
     "mamba-cache-mode prefix-caching-hash-algo": "Prefix reuse is on by default. --no-enable-prefix-caching ends it.",
     "num-gpu-blocks-override": "Use --kv-cache-memory-bytes.",
     "cpu-offload-gb": "Only the PLE table leaves the cards. Use --ple-host-memory and --ple-device-memory.",

@@ -52,6 +52,8 @@ Model = Annotated[
 ]
 Device = Annotated[str, _option("auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, _option("Of the activations: auto, bfloat16, float16 or float32.")]
+DenseDtype = Annotated[str, _option("auto, or int8 to round the dense weights as they load.")]
+KvCacheDtype = Annotated[str, _option("auto, or int8 to round attention's keys and values.")]
 MaxModelLen = Annotated[int | None, _option("The longest prompt plus answer.", parser=_count, metavar="TOKENS")]
 MaxNumSeqs = Annotated[int | None, _option("The most sequences that run at once.")]
 MaxNumBatchedTokens = Annotated[int | None, _option("The most tokens in one step.", parser=_count, metavar="TOKENS")]
@@ -66,6 +68,9 @@ StageLayers = Annotated[Any, _option("Layers in each stage: 20,28.", parser=_num
 PleHostMemory = Annotated[int | None, _option("Pinned memory for the PLE table.", parser=read_size, metavar="SIZE")]
 PleDeviceMemory = Annotated[int | None, _option("GPU memory for the PLE table.", parser=read_size, metavar="SIZE")]
 SpeculativeTokens = Annotated[int | None, _option("The most drafts in a round. 0 turns speculation off.", metavar="K")]
+DraftVocabulary = Annotated[
+    int | None, _option("Draft among this many common tokens, and those in use.", parser=_count, metavar="TOKENS")
+]
 EnablePrefixCaching = Annotated[bool, _option("Reuse the work on a prompt's beginning.")]
 SnapshotHostMemory = Annotated[int | None, _option("Host memory for prefix reuse.", parser=read_size, metavar="SIZE")]
 KernelSet = Annotated[str, _option("auto, or v100 to run the V100's kernels on a newer card.")]
@@ -77,6 +82,8 @@ _FLAGS = {
     "model": Model,
     "device": Device,
     "dtype": Dtype,
+    "dense_dtype": DenseDtype,
+    "kv_cache_dtype": KvCacheDtype,
     "max_model_len": MaxModelLen,
     "max_num_seqs": MaxNumSeqs,
     "max_num_batched_tokens": MaxNumBatchedTokens,
@@ -88,6 +95,7 @@ _FLAGS = {
     "ple_host_memory": PleHostMemory,
     "ple_device_memory": PleDeviceMemory,
     "speculative_tokens": SpeculativeTokens,
+    "draft_vocabulary": DraftVocabulary,
     "enable_prefix_caching": EnablePrefixCaching,
     "snapshot_host_memory": SnapshotHostMemory,
     "kernels": KernelSet,

@@ -33,6 +33,8 @@ class Share:
     gpu: bool
     table_bytes: dict[int, int]  # PLE rows on the device, by layer
     drafts: int = 0
+    int8_dense: bool = False
+    int8_keys: bool = False
 
     @property
     def last(self) -> bool:
@@ -54,10 +56,14 @@ class Share:
     def itemsize(self) -> int:
         return item_size(self.dtype)
 
-    @property
-    def dense_parameters(self) -> int:
-        head, fusion = sizes.head_parameters(self.config, self.width), sizes.fusion_parameters(self.config)
-        return sizes.layer_parameters(self.config) + self.last * head + self.drafting * fusion
+    @cached_property
+    def dense_bytes(self) -> int:
+        config = self.config
+        head, fusion = sizes.head_parameters(config, self.width), sizes.fusion_parameters(config)
+        count = sizes.layer_parameters(config) + self.last * head + self.drafting * fusion
+        if not self.int8_dense:
+            return count * self.itemsize
+        return count + 4 * sizes.dense_rows(config, self.last * ceil(config.vocabulary / self.width), self.drafting)
 
     @cached_property
     def expert_bytes(self) -> int:
@@ -75,7 +81,7 @@ class Share:
 
     @cached_property
     def page(self) -> int:
-        return page_size(self.config) * sizes.token_bytes(self.config, self.itemsize)
+        return page_size(self.config) * sizes.token_bytes(self.config, self.itemsize, self.int8_keys)
 
     @cached_property
     def fixed(self) -> dict[str, int]:
@@ -85,7 +91,7 @@ class Share:
         graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (2 if self.drafts else 1)
         round_logits = self.drafting * 8 * ROUND_TOKENS * self.config.vocabulary  # as computed, and as penalised
         return {
-            "weights": self.dense_parameters * self.itemsize + experts,
+            "weights": self.dense_bytes + experts,
             "ple": sum(self.table_bytes.get(layer, 0) for layer in self.config.ple.layers),
             "graphs": self.gpu * (graphs + round_logits),
             "runtime": self.gpu * (_LIBRARIES + (0 if alone else _NCCL)),
@@ -95,7 +101,9 @@ class Share:
         config = self.config
         sums = 2 if self.width > 1 else 0
         in_transit = 2 * config.streams if len(self.layers) < self.census.config.layers else 0
-        return sizes.workspace_bytes(config, tokens, self.dtype) + tokens * (sums + in_transit) * config.hidden * 4
+        widened = self.int8_dense * min(sizes.WIDENED_AT_ONCE, self.dense_bytes) * self.itemsize
+        between_ranks = tokens * (sums + in_transit) * config.hidden * 4
+        return sizes.workspace_bytes(config, tokens, self.dtype) + between_ranks + widened
 
     def usage(self, capacity: Capacity) -> dict[str, int]:
         """Bytes at the peak, apart from the process's context."""

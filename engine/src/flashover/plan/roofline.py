@@ -23,7 +23,7 @@ def step_bytes(census: Census, itemsize: int, sequences: int, context: int, expe
 def decode_bytes(share: Share) -> float:
     """One rank's part of a step of one sequence with a short context, if its experts fall evenly on the ranks."""
     experts = share.expert_bytes * share.config.experts.active / share.width
-    return share.dense_parameters * share.itemsize + experts + 2 * sizes.memory_bytes(share.config)
+    return share.dense_bytes + experts + 2 * sizes.memory_bytes(share.config)
 
 
 def layer_operations(config: ModelConfig, tokens: int, width: int = 1) -> float:

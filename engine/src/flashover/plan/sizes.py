@@ -6,6 +6,7 @@ from flashover.spec.config import DeltaNetConfig, ModelConfig
 from flashover.spec.formats import ExpertFormats, Format, item_size
 
 SCORES_AT_ONCE = 1 << 26  # index scores that a prefill step holds at a time
+WIDENED_AT_ONCE = 3 << 24  # 8-bit weights that a large product holds in the activations' type; any layer's matrix fits
 
 
 def ring_length(reach: int, drafts: int = 0) -> int:
@@ -46,6 +47,21 @@ def fusion_parameters(config: ModelConfig) -> int:
     return 2 * (config.hidden + config.streams * config.stream_rank) * config.hidden
 
 
+def dense_rows(config: ModelConfig, head: int, fusion: bool) -> int:
+    """The rows of the matrices above, with `head` rows of the output head. In 8 bits, each has a float32 scale."""
+    hidden, wide = config.hidden, config.streams * config.hidden
+    delta, attention, experts = config.deltanet, config.attention, config.experts
+    mixers = {
+        "deltanet": delta.channels + delta.values + 2 * delta.value_heads,
+        "attention": 2 * (attention.heads + attention.key_heads) * attention.width
+        + (attention.index_heads + 1) * attention.index_width,
+    }
+    read = wide + config.stream_rank
+    layer = 2 * (read + config.streams + hidden + experts.shared_width) + experts.count + 1
+    layers = sum(layer + mixers[mixer] for mixer in config.mixers) + len(config.ple.layers) * (wide + hidden)
+    return layers + (head and head + read) + fusion * (2 * hidden + read)
+
+
 def expert_bytes(config: ModelConfig, formats: ExpertFormats, itemsize: int) -> int:
     """One routed expert."""
     hidden, width = config.hidden, config.experts.width
@@ -53,11 +69,16 @@ def expert_bytes(config: ModelConfig, formats: ExpertFormats, itemsize: int) -> 
     return 2 * gate + _matrix_bytes(formats.down, hidden, width, itemsize)
 
 
-def token_bytes(config: ModelConfig, itemsize: int) -> int:
-    """The keys, values and share of an index key that each token of context keeps."""
+def key_bytes(config: ModelConfig, itemsize: int, int8: bool = False) -> int:
+    """One token's keys and values in one layer. In 8 bits, each has a scale in the activations' type."""
     attention = config.attention
-    each = 2 * attention.key_heads * attention.width + ceil(attention.index_width / attention.block)
-    return config.mixers.count("attention") * each * itemsize
+    return 2 * attention.key_heads * (attention.width + itemsize if int8 else attention.width * itemsize)
+
+
+def token_bytes(config: ModelConfig, itemsize: int, int8: bool = False) -> int:
+    """The keys, values and share of an index key that each token of context keeps."""
+    index = ceil(config.attention.index_width / config.attention.block) * itemsize
+    return config.mixers.count("attention") * (key_bytes(config, itemsize, int8) + index)
 
 
 def memory_bytes(config: ModelConfig) -> int:

@@ -8,6 +8,7 @@ from flashover.spec.errors import SettingsError
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+STORAGE_TYPES = ("auto", "int8")  # auto follows the activations
 KERNEL_SETS = ("auto", "v100")
 MOST_DRAFTS = 7
 
@@ -34,6 +35,9 @@ class Settings:
     snapshot_host_memory: int | None = None  # bytes on each node for snapshots that leave the cards
     kernels: str = "auto"  # one of KERNEL_SETS
     cache_dir: str | None = None  # compiled kernels
+    dense_dtype: str = "auto"  # one of STORAGE_TYPES, for every matrix but the routed experts
+    kv_cache_dtype: str = "auto"  # one of STORAGE_TYPES
+    draft_vocabulary: int | None = None  # drafts are among this many first tokens, the special ones and those seen
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
@@ -53,6 +57,7 @@ class Settings:
             "ple_device_memory": 0,
             "ple_host_memory": 0,
             "snapshot_host_memory": 0,
+            "draft_vocabulary": 1,
         }
         for name, least in least_counts.items():
             count = getattr(self, name)
@@ -64,6 +69,9 @@ class Settings:
             raise _refusal("speculative_tokens", self.speculative_tokens, f"from 0, for none, to {MOST_DRAFTS}")
         if type(self.enable_prefix_caching) is not bool:
             raise _refusal("enable_prefix_caching", self.enable_prefix_caching, "true or false")
+        for name in ("dense_dtype", "kv_cache_dtype"):
+            if getattr(self, name) not in STORAGE_TYPES:
+                raise _refusal(name, getattr(self, name), "auto, or int8, which is the 8-bit type on every card")
         if self.kernels not in KERNEL_SETS:
             raise _refusal("kernels", self.kernels, f"one of {', '.join(KERNEL_SETS)}")
         if self.cache_dir is not None and (not isinstance(self.cache_dir, str) or not self.cache_dir):

@@ -70,13 +70,14 @@ def test_ties_go_to_the_lower_blocks():
     assert visible[0, : C.blocks].tolist() == [int(batch.page_table[0, b // 16]) * 16 + b % 16 for b in range(C.blocks)]
 
 
-def compare_attention(kernels, dtype, runs, config=C):
+def compare_attention(kernels, dtype, runs, config=C, stored=clone):
     batch, capacity = make_batch(runs)
     state, tokens = random_state(capacity, dtype, config), len(batch.slots)
     for (start, count), slot in zip(runs, reversed(range(len(runs))), strict=True):
         stale = torch.arange(start + count, capacity.max_model_len, device=batch.slots.device)
         places = batch.page_table[slot, stale // batch.page_size] * batch.page_size + stale % batch.page_size
         state.keys[places], state.values[places] = torch.nan, torch.nan
+    state = stored(state)
     visible = TWINS.choose_blocks(
         randn(tokens, config.index_heads, config.index_width, dtype=dtype), state, config, batch
     )

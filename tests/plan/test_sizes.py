@@ -14,11 +14,11 @@ NVFP4 = open_checkpoint("synthetic:nvfp4").census
 
 
 def test_the_published_sizes():
-    config = NVFP4.config
+    config, whole = NVFP4.config, Share(NVFP4, range(48), 1, "bfloat16", True, {})
     assert sizes.token_bytes(config, 2) == 25_344
     assert sizes.memory_bytes(config) == 108 << 20
     assert sizes.expert_bytes(config, NVFP4.experts[0], 2) == pytest.approx(2.76e6, rel=0.002)
-    assert roofline.step_bytes(NVFP4, 2, 0, 0, [10] * 48) == pytest.approx(9.95e9, rel=0.002)
+    assert roofline.step_bytes(whole, 0, 0, [10] * 48) == pytest.approx(9.95e9, rel=0.002)
     assert roofline.layer_operations(config, 1) == pytest.approx(2 * 6e9, rel=0.03)
 
 
@@ -33,7 +33,7 @@ def test_the_sizes_are_those_that_a_rank_allocates(tmp_path, width):
     reads = [stage.read_for_head] + [
         r for layer in stage.layers for r in (layer.read_for_mixer, layer.read_for_experts)
     ]
-    matrices = [stage.head, stage.layers[1].ple.project] + [matrix for r in reads for matrix in (r.down, r.up)]
+    matrices = [stage.head.weight, stage.layers[1].ple.project] + [matrix for r in reads for matrix in (r.down, r.up)]
     for layer in stage.layers:
         matrices += [layer.mixer.project, layer.mixer.output, layer.experts.project, layer.experts.shared_down]
         matrices += [layer.experts.gate_up.codes, layer.experts.down.codes]

@@ -12,8 +12,6 @@ from flashover.runner.decode import DecodeLane
 from flashover.wire.steps import Sampling
 from tests.local import Local, tokens_of
 from tests.mtp import greedy_drafts
-from tests.oracle import random_model, randomise
-from tools.demo.mtp import Mtp, add_to_checkpoint
 
 # Random weights draft nothing right. At this heat the noise that drafts share with the draws decides most of them.
 HOT = Sampling(temperature=3, top_k=150, top_p=0.98, frequency_penalty=0.7, repetition_penalty=1.2, seed=5, logprobs=2)
@@ -22,19 +20,6 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def prompt(length, seed=0):
     return random.Random(seed).choices(range(200), k=length)
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    model, folder = random_model(), tmp_path_factory.mktemp("model")
-    model.save_pretrained(folder)
-    add_to_checkpoint(folder, mtp := randomise(Mtp(model.config), 1))
-    return folder, model, mtp
-
-
-@pytest.fixture(scope="module")
-def plain(saved):
-    return Local(saved[0], speculative_tokens=0, enable_prefix_caching=False, max_num_seqs=32)
 
 
 @pytest.fixture(scope="module", params=DEVICES)

@@ -199,6 +199,16 @@ spec:
                     - float16
                     - float32
                     type: string
+                  denseDtype:
+                    enum:
+                    - auto
+                    - int8
+                    type: string
+                  kvCacheDtype:
+                    enum:
+                    - auto
+                    - int8
+                    type: string
                   maxModelLen:
                     maximum: 2147483647
                     minimum: 2
@@ -242,6 +252,10 @@ spec:
                   speculativeTokens:
                     maximum: 7
                     minimum: 0
+                    type: integer
+                  draftVocabulary:
+                    maximum: 2147483647
+                    minimum: 1
                     type: integer
                   enablePrefixCaching:
                     type: boolean

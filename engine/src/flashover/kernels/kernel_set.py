@@ -20,6 +20,7 @@ class Kernels:
 
     linear: Callable[..., Tensor] = dense.linear
     linear_parts: Callable[..., Tensor] = dense.linear_parts
+    linear_where: Callable[..., None] = dense.linear_where
     inject: Callable[..., None] = streams.inject
     inject_and_norm: Callable[..., Tensor] = streams.inject_and_norm
     mix_streams: Callable[..., tuple[Tensor, Tensor]] = streams.mix_streams

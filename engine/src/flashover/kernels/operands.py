@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from flashover.kernels.int8 import Rows
 from flashover.spec.config import AttentionConfig, DeltaNetConfig
 
 
@@ -54,8 +55,8 @@ class AttentionWeights:
 
 @dataclass(frozen=True)
 class AttentionState:
-    keys: Tensor  # [pages * page size, key heads, width]
-    values: Tensor  # like keys
+    keys: Rows  # [pages * page size, key heads, width]
+    values: Rows  # like keys
     blocks: Tensor  # [pages * page size / block, index width] compressed index keys
     ring: Tensor  # [slots, length, index width] raw index keys, for the open block
 

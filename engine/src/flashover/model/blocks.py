@@ -21,7 +21,7 @@ class DeltaNet:
         keys, values, heads = map(load.group.share, (whole.keys, whole.values, whole.value_heads))
         channels = [keys, _shifted(keys, whole.keys), _shifted(values, 2 * whole.keys)]
         pieces = [("qkv", which) for which in channels] + [("z", values), ("b", heads), ("a", heads)]
-        self.project = torch.cat([load.rows(f"{prefix}in_proj_{name}", which) for name, which in pieces])
+        self.project = load.dense(*(load.rows(f"{prefix}in_proj_{name}", which) for name, which in pieces))
         self.output = load.columns(prefix + "out_proj", values)
         self.weights = DeltaNetWeights(
             config,
@@ -31,7 +31,7 @@ class DeltaNet:
             bias=load.vector(prefix + "dt_bias")[heads],
             norm=load.vector(prefix + "norm.weight"),  # the one norm that is not centred on zero
         )
-        new, slots = self.project.new_zeros, capacity.slots
+        new, slots = load.zeros, capacity.slots
         self.state = DeltaNetState(
             ring=new(slots, ring_length(config.taps - 1, capacity.drafts), config.channels),
             memory=new(slots, config.value_heads, config.key_width, config.value_width, dtype=torch.float32),
@@ -57,17 +57,17 @@ class SparseAttention:
         first_key_head = load.group.share(whole.key_heads).start
         keys = _shifted(range(config.key_heads * config.width), first_key_head * config.width)
         pieces = ("q", load.group.share(2 * whole.heads * whole.width)), ("k", keys), ("v", keys)
-        index = load.matrix(prefix, "indexer.index_qk_proj")
-        self.project = torch.cat([*(load.rows(f"{prefix}{name}_proj", which) for name, which in pieces), index])
+        index = load.whole(prefix + "indexer.index_qk_proj")
+        self.project = load.dense(*(load.rows(f"{prefix}{name}_proj", which) for name, which in pieces), index)
         self.output = load.columns(prefix + "o_proj", load.group.share(whole.heads * whole.width))
         norms = (
             load.norm(prefix + name) for name in ("q_norm", "k_norm", "indexer.q_layernorm", "indexer.k_layernorm")
         )
         self.weights = AttentionWeights(config, load.config.epsilon, *norms)
-        new, tokens = self.project.new_zeros, capacity.pages * capacity.page_size
+        new, tokens = load.zeros, capacity.pages * capacity.page_size
         self.state = AttentionState(
-            keys=new(tokens, config.key_heads, config.width),
-            values=new(tokens, config.key_heads, config.width),
+            keys=load.key_cache(tokens, config.key_heads, config.width),
+            values=load.key_cache(tokens, config.key_heads, config.width),
             blocks=new(tokens // config.block, config.index_width),
             ring=new(capacity.slots, ring_length(config.block - 1, capacity.drafts), config.index_width),
         )
@@ -90,7 +90,7 @@ class Experts:
         self.kernels, self.config, self.counts = load.kernels, load.own.experts, counts
         self.held, features = map(load.group.share, (self.config.count, load.config.experts.shared_width))
         shared = (load.rows(f"{prefix}shared_expert.{name}_proj", features) for name in ("gate", "up"))
-        self.project = torch.cat([load.matrix(prefix, "gate"), *shared, load.matrix(prefix, "shared_expert_gate")])
+        self.project = load.dense(load.whole(prefix + "gate"), *shared, load.whole(prefix + "shared_expert_gate"))
         self.shared_down = load.columns(prefix + "shared_expert.down_proj", features)
         self.gate_up = load.experts(layer, "gate_proj", "up_proj")
         self.down = load.experts(layer, "down_proj")

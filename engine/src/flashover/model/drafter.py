@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
+from flashover.kernels.int8 import Rows
 from flashover.model.blocks import SparseAttention
+from flashover.model.head import DraftHead, Head
 from flashover.model.layer import HyperConnection, Layer
 from flashover.model.loading import Loader
 from flashover.plan.layout import Capacity
@@ -14,13 +16,14 @@ from flashover.spec.shapes import EMBEDDING, MTP
 
 
 class Drafter:
-    def __init__(self, load: Loader, capacity: Capacity) -> None:
+    def __init__(self, load: Loader, capacity: Capacity, head: Head) -> None:
         self.kernels, self.epsilon, self.embedding = load.kernels, load.config.epsilon, load.tables[EMBEDDING]
         self.token_norm, self.stream_norm = (load.norm(f"{MTP}.pre_fc_norm_{x}")[None] for x in ("embedding", "hidden"))
         self.from_token, self.from_stream = (load.matrix(f"{MTP}.", f"fc_{x}") for x in ("embedding", "hidden"))
         self.counts = torch.zeros(load.config.experts.count, dtype=torch.int32, device=load.source.device)
         self.layer = Layer(load, load.config.layers, capacity, self.counts)
         self.read_for_head = HyperConnection(load, f"{MTP}.hyper_connection_mixer.", gated=False)
+        self.head = DraftHead(load, head)
 
     def remember(self, streams: Tensor, batch: Batch) -> None:
         """Store the layer's keys for these positions. Nothing else of it matters where no draft is wanted."""
@@ -35,6 +38,10 @@ class Drafter:
         self.kernels.inject(streams, self.layer(streams, None, batch))
         return streams
 
+    def logits(self, streams: Tensor, seen: Tensor, slots: Tensor, out: Tensor) -> Tensor:
+        """`seen` is the sampler's."""
+        return self.head(self.read_for_head(streams, None)[0], seen, slots, out)
+
     def _fuse(self, streams: Tensor, batch: Batch) -> Tensor:
         """The norm takes one mean over all the streams, as vLLM's and SGLang's do."""
         following = self.kernels.embed(self.embedding, 1, replace(batch, positions=batch.positions + 1))
@@ -42,6 +49,6 @@ class Drafter:
         fused = self._project(streams.view(len(streams), 1, -1), self.stream_norm, self.from_stream)
         return fused.view_as(streams).add_(token[:, None])
 
-    def _project(self, x: Tensor, norm: Tensor, weight: Tensor) -> Tensor:
+    def _project(self, x: Tensor, norm: Tensor, weight: Rows) -> Tensor:
         normed = self.kernels.inject_and_norm(x, None, norm, self.epsilon, weight.dtype).view(-1, weight.shape[1])
         return self.kernels.linear(normed, weight, x.new_empty(normed.shape))

@@ -1,16 +1,18 @@
 """What every layer is built from: a weight source, a number type, a set of kernels and its stage's ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from flashover.comm.group import Group
+from flashover.kernels.int8 import Int8, Rows
 from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.table import HostTables
 from flashover.plan.layout import shard
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
+from flashover.spec.settings import Settings
 from flashover.weights.packed import Packed
 from flashover.weights.source import Projection, WeightSource
 
@@ -25,6 +27,8 @@ class Loader:
     kernels: Kernels
     tables: HostTables
     group: Group
+    settings: Settings = field(default_factory=Settings)
+    special_tokens: frozenset[int] = frozenset()
 
     @property
     def config(self) -> ModelConfig:
@@ -38,13 +42,27 @@ class Loader:
     def rows(self, module: str, which: range) -> Tensor:
         return self.source.piece(f"{module}.weight", self.dtype, 0, which)
 
-    def columns(self, module: str, which: range) -> Tensor:
-        return self.source.piece(f"{module}.weight", self.dtype, 1, which)
+    def whole(self, module: str) -> Tensor:
+        return self.source.tensor(f"{module}.weight", self.dtype)
 
-    def matrix(self, prefix: str, *modules: str) -> Tensor:
-        """Return the modules' weights one below the other, so that one product serves them all."""
-        weights = [self.source.tensor(f"{prefix}{module}.weight", self.dtype) for module in modules]
-        return torch.cat(weights) if len(weights) > 1 else weights[0]
+    def dense(self, *pieces: Tensor) -> Rows:
+        """Return the pieces one below the other, so that one product serves them all, as the device keeps them."""
+        weight = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return Int8.of(weight) if self.settings.dense_dtype == "int8" else weight
+
+    def columns(self, module: str, which: range) -> Rows:
+        return self.dense(self.source.piece(f"{module}.weight", self.dtype, 1, which))
+
+    def matrix(self, prefix: str, *modules: str) -> Rows:
+        return self.dense(*(self.whole(prefix + module) for module in modules))
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.source.device)
+
+    def key_cache(self, *shape: int) -> Rows:
+        if self.settings.kv_cache_dtype == "int8":
+            return Int8.zeros(*shape, dtype=self.dtype, device=self.source.device)
+        return self.zeros(*shape)
 
     def vector(self, name: str) -> Tensor:
         return self.source.tensor(name, torch.float32)

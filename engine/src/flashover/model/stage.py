@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
+from flashover.kernels.int8 import stored
 from flashover.model.blocks import DeltaNet, SparseAttention
 from flashover.model.drafter import Drafter
+from flashover.model.head import Head
 from flashover.model.layer import HyperConnection, Layer
 from flashover.model.loading import Loader
 from flashover.plan.layout import Capacity
@@ -30,12 +32,12 @@ class Stage:
             self.embedding = load.tables["embed_tokens"]
         if self.last:
             self.read_for_head = HyperConnection(load, "hyper_connection_mixer.", gated=False)
-            self.head = load.rows("lm_head", self.group.share(self.config.vocabulary))
+            self.head = Head(load)
         self.layers: list[Layer] = []
         for index, counts in zip(layers, self.expert_counts, strict=True):
             self.layers.append(Layer(load, index, capacity, counts))
             progress("Loading layers", len(self.layers), len(layers))
-        self.drafter = Drafter(load, capacity) if self.last and capacity.drafts else None
+        self.drafter = Drafter(load, capacity, self.head) if self.last and capacity.drafts else None
 
     def slot_state(self) -> list[Tensor]:
         """The tensors that have a row for each slot, apart from those that only bridge one step."""
@@ -47,7 +49,8 @@ class Stage:
     def paged_state(self) -> list[Tensor]:
         """The tensors whose rows are divided among the pages."""
         states = (mixer.state for mixer in self._mixers() if isinstance(mixer, SparseAttention))
-        return [tensor for state in states for tensor in (state.keys, state.values, state.blocks)]
+        tensors = (tensor for state in states for tensor in (*stored(state.keys), *stored(state.values), state.blocks))
+        return [tensor for tensor in tensors if tensor is not None]
 
     def embed(self, batch: Batch) -> Tensor:
         return self.kernels.embed(self.embedding, self.config.streams, batch)
@@ -70,15 +73,9 @@ class Stage:
             if isinstance(mixer, DeltaNet):
                 self.kernels.keep_deltanet(mixer.state.memory, mixer.corrections, slots, counts)
 
-    def logits(self, streams: Tensor, out: Tensor | None = None, read: HyperConnection | None = None) -> Tensor:
-        """Return float32 [tokens, vocabulary]. The MTP layer's streams need its own `read`."""
-        x, _ = (read or self.read_for_head)(streams, None)
-        out = streams.new_empty(len(x), self.config.vocabulary) if out is None else out
-        if self.group.width == 1:
-            return self.kernels.linear(x, self.head, out)
-        return self.group.join_columns(
-            self.kernels.linear(x, self.head, streams.new_empty(len(x), len(self.head))), out
-        )
+    def logits(self, streams: Tensor, out: Tensor | None = None) -> Tensor:
+        """Return float32 [tokens, vocabulary]."""
+        return self.head(self.read_for_head(streams, None)[0], out)
 
     def _mixers(self) -> list[DeltaNet | SparseAttention]:
         return [layer.mixer for layer in (*self.layers, *([self.drafter.layer] if self.drafter else []))]

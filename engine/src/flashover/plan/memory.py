@@ -35,6 +35,7 @@ class Share:
     drafts: int = 0
     int8_dense: bool = False
     int8_keys: bool = False
+    draft_vocabulary: int | None = None
 
     @property
     def last(self) -> bool:
@@ -63,7 +64,15 @@ class Share:
         count = sizes.layer_parameters(config) + self.last * head + self.drafting * fusion
         if not self.int8_dense:
             return count * self.itemsize
-        return count + 4 * sizes.dense_rows(config, self.last * ceil(config.vocabulary / self.width), self.drafting)
+        head_rows = self.last * ceil(config.vocabulary / self.width)
+        return count + self.itemsize * sizes.dense_rows(config, head_rows, self.drafting)
+
+    @property
+    def draft_head_bytes(self) -> int:
+        """The rows of the output head that this rank reads for a draft, apart from a sequence's own tokens."""
+        config = self.config
+        rows = ceil((sizes.draft_rows(config, self.draft_vocabulary, self.width) or config.vocabulary) / self.width)
+        return rows * (config.hidden + self.itemsize if self.int8_dense else config.hidden * self.itemsize)
 
     @cached_property
     def expert_bytes(self) -> int:
@@ -90,8 +99,9 @@ class Share:
         alone = self.width == 1 and len(self.layers) == self.census.config.layers
         graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (2 if self.drafts else 1)
         round_logits = self.drafting * 8 * ROUND_TOKENS * self.config.vocabulary  # as computed, and as penalised
+        copied = self.drafting and self.width > 1 and sizes.draft_rows(self.config, self.draft_vocabulary, 1) > 0
         return {
-            "weights": self.dense_bytes + experts,
+            "weights": self.dense_bytes + experts + copied * self.draft_head_bytes,
             "ple": sum(self.table_bytes.get(layer, 0) for layer in self.config.ple.layers),
             "graphs": self.gpu * (graphs + round_logits),
             "runtime": self.gpu * (_LIBRARIES + (0 if alone else _NCCL)),

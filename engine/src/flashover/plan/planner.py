@@ -85,8 +85,8 @@ def share_of(census: Census, machine: Machine, settings: Settings, width: int, l
         layer: rows * census.ple_tables[layer].row_bytes for layer, rows in tiers.device_rows(census, settings).items()
     }
     dtype = choose_dtype(census, machine, settings)
-    int8 = settings.dense_dtype == "int8", settings.kv_cache_dtype == "int8"
-    return Share(census, layers, width, dtype, machine.gpu, on_device, settings.speculative_tokens or 0, *int8)
+    savings = settings.dense_dtype == "int8", settings.kv_cache_dtype == "int8", settings.draft_vocabulary
+    return Share(census, layers, width, dtype, machine.gpu, on_device, settings.speculative_tokens or 0, *savings)
 
 
 def first_fit(census: Census, machines: Sequence[Machine], settings: Settings) -> Plan:

@@ -42,13 +42,18 @@ def head_parameters(config: ModelConfig, width: int = 1) -> int:
     return (2 * config.streams * config.stream_rank + ceil(config.vocabulary / width)) * config.hidden
 
 
+def draft_rows(config: ModelConfig, asked: int | None, width: int) -> int:
+    """The first rows of the output head that every draft reads, at least one a rank. 0 stands for the whole head."""
+    return max(asked, width) if asked and asked < config.vocabulary else 0
+
+
 def fusion_parameters(config: ModelConfig) -> int:
     """What the MTP layer has besides a layer's own matrices: two projections and a last hyper-connection."""
     return 2 * (config.hidden + config.streams * config.stream_rank) * config.hidden
 
 
 def dense_rows(config: ModelConfig, head: int, fusion: bool) -> int:
-    """The rows of the matrices above, with `head` rows of the output head. In 8 bits, each has a float32 scale."""
+    """The rows of the matrices above, with `head` rows of the output head. In 8 bits, each has a scale."""
     hidden, wide = config.hidden, config.streams * config.hidden
     delta, attention, experts = config.deltanet, config.attention, config.experts
     mixers = {

@@ -167,7 +167,7 @@ class DecodeLane:
         made = self._drafted[rows]
         batch = self._batch(size, 1, back=1 - made)
         self._ahead[rows] = streams = stage.drafter.advance(self._ahead[rows], batch)
-        logits = stage.logits(streams, self._logits[:size], stage.drafter.read_for_head)
+        logits = stage.drafter.logits(streams, self._sampler.state.seen, rows, self._logits[:size])
         earlier = torch.where(self._places < made[:, None], self._drafts_of(rows), -1)
         free = replace(self._sampler.state, allowed=None)  # a grammar has not seen the last token yet
         self._slots.append(

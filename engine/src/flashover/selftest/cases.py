@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flashover.kernels import operands
 from flashover.kernels.batch import CHUNK
+from flashover.kernels.int8 import Int8, Rows
 from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.table import HostTable
 from flashover.plan import sizes
@@ -65,6 +66,13 @@ class Cases:
         yield Case("linear", lambda each: partial(each.linear, x, weight), weight.nbytes)
         y, output = self._input(tokens, delta.values), self._input(hidden, delta.values, scale=0.1)
         yield Case("linear_parts", lambda each: partial(each.linear_parts, y, output), output.nbytes, _sum)
+        rounded, wanted = Int8.of(weight), self._random(tokens, len(weight)) > 2.5
+        yield Case("linear, int8", lambda each: partial(each.linear, x, rounded), rounded.nbytes)
+        yield Case(
+            "linear_where",
+            lambda each: _changing(self._random(*wanted.shape), partial(each.linear_where, x, weight, wanted)),
+            read=lambda out: out * wanted,
+        )
 
         streams, norm = self._random(tokens, count, hidden, scale=1e5), self._norm(count, hidden)  # beyond float16
         update = operands.Update(self._random(tokens, count), self._random(3, tokens, hidden, scale=1e5))
@@ -74,7 +82,12 @@ class Cases:
         )
         normed, up = self._input(tokens, count, hidden), self._input(count * hidden, rank, scale=rank**-0.5)
         lowered = self._random(2, tokens, rank + count, scale=4)
-        yield Case("mix_streams", lambda each: partial(each.mix_streams, normed, lowered, up), up.nbytes)
+
+        def mix(up: Rows, each: Kernels) -> Call:
+            return partial(each.mix_streams, normed, lowered, up)
+
+        for name, own in ("mix_streams", up), ("mix_streams, int8", Int8.of(up)):
+            yield Case(name, partial(mix, own), own.nbytes)
 
     def _deltanet(self) -> Iterator[Case]:
         config, batch, slots = self._config.deltanet, self._batch, self._capacity.slots
@@ -117,9 +130,10 @@ class Cases:
         config, batch, capacity, tokens = self._config.attention, self._batch, self._capacity, self._tokens
         held, width, index = capacity.pages * capacity.page_size, config.width, config.index_width
         weights = operands.AttentionWeights(config, 1e-6, *self._norm(2, width), *self._norm(2, index))
+        keys, values = self._input(2, held, config.key_heads, width)
         state = operands.AttentionState(
-            self._input(held, config.key_heads, width),
-            self._input(held, config.key_heads, width),
+            keys,
+            values,
             self._input(held // config.block, index).round(),  # whole numbers give exact scores, in any order of sums
             self._input(capacity.slots, sizes.ring_length(config.block - 1, _DRAFTS), index),
         )
@@ -142,12 +156,14 @@ class Cases:
         yield Case(
             "choose_blocks", lambda each: partial(each.choose_blocks, *search), read=lambda x: x[:, :-1], exact=True
         )
-        look = self._input(tokens, config.heads, width), projected, _TWINS.choose_blocks(*search), state, config, batch
-        yield Case(
-            "attend",
-            lambda each: partial(each.attend, *look),
-            2 * len(batch.rows) * config.budget * state.keys[0].nbytes,
-        )
+        queries, visible = self._input(tokens, config.heads, width), _TWINS.choose_blocks(*search)
+
+        def attend(state: operands.AttentionState, each: Kernels) -> Call:
+            return partial(each.attend, queries, projected, visible, state, config, batch)
+
+        rounded = replace(state, keys=Int8.of(keys), values=Int8.of(values))
+        for name, own in ("attend", state), ("attend, int8", rounded):
+            yield Case(name, partial(attend, own), 2 * len(batch.rows) * config.budget * own.keys[0].nbytes)
 
     def _experts(self) -> Iterator[Case]:
         model, tokens, dtype = self._config, self._tokens, self._dtype

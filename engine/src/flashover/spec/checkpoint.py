@@ -45,6 +45,11 @@ class Checkpoint:
     def has_mtp(self) -> bool:
         return self.census.mtp is not None
 
+    def special_tokens(self) -> frozenset[int]:
+        """Those that end an answer, and those that the tokenizer adds to its vocabulary."""
+        tokenizer = self.folder and read_json(Folder(self.folder), "tokenizer.json")
+        return self.stop_tokens | {token["id"] for token in (tokenizer or {}).get("added_tokens", ())}
+
 
 def open_checkpoint(model: str, hf_overrides: Overrides = None, *, download: bool = True) -> Checkpoint:
     """Open a folder, a Hugging Face name, `demo` or `synthetic:FORMAT`.

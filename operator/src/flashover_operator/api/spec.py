@@ -107,6 +107,8 @@ class Engine(Model):
     )
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = None
+    dense_dtype: Literal["auto", "int8"] | None = None
+    kv_cache_dtype: Literal["auto", "int8"] | None = None
     max_model_len: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
     max_num_seqs: Count | None = None
     max_num_batched_tokens: Count | None = None
@@ -117,6 +119,7 @@ class Engine(Model):
     ple_host_memory: Size | None = None
     snapshot_host_memory: Size | None = None
     speculative_tokens: Annotated[int, Field(ge=0, le=MOST_DRAFTS)] | None = None
+    draft_vocabulary: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
     enable_prefix_caching: bool | None = None
     kernels: Literal["auto", "v100"] | None = None
     hf_overrides: Object | None = None

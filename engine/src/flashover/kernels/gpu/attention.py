@@ -11,7 +11,8 @@ from triton.language import constexpr
 
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, load_rows, scaled, unscaled
+from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState
 from flashover.spec.config import AttentionConfig
 
@@ -31,9 +32,16 @@ def _store_gated(
 
 
 @triton.jit
+def _gather(cache: Ptr, scales: Ptr, rows: Val, mask: Val, WIDTH: constexpr, DTYPE: constexpr) -> Val:
+    found = load_rows(cache + rows * WIDTH + tl.arange(0, WIDTH)[None, :], mask)
+    return scaled(unscaled(found, DTYPE), scales, rows, mask)
+
+
+@triton.jit
 def _attend(
-    CARD: constexpr, queries: Ptr, projected: Ptr, visible: Ptr, keys: Ptr, values: Ptr, positions: Ptr, out: Ptr,
-    pieces: Ptr, masses: Ptr, C: constexpr, STRIDE: constexpr, SPAN: constexpr, GROUP: constexpr, KEYS: constexpr,
+    CARD: constexpr, queries: Ptr, projected: Ptr, visible: Ptr, keys: Ptr, key_scales: Ptr, values: Ptr,
+    value_scales: Ptr, positions: Ptr, out: Ptr, pieces: Ptr, masses: Ptr, C: constexpr, STRIDE: constexpr,
+    SPAN: constexpr, GROUP: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
     """With `pieces`, a program takes SPAN of the visible tokens, and leaves its mean and its log mass to `_join`."""
     begin(CARD)
@@ -48,11 +56,9 @@ def _attend(
         for first in range(start, stop, KEYS):
             entry = first + tl.arange(0, KEYS)
             block = tl.load(visible + token * (C.blocks + 1) + entry // C.block, entry < stop, 0).to(tl.int64)
-            places = ((block * C.block + entry % C.block)[:, None] * C.key_heads + key_head) * C.width + feature
-            k, v = (
-                tl.load(keys + places, entry[:, None] < stop, 0.0),
-                tl.load(values + places, entry[:, None] < stop, 0.0),
-            )
+            rows = (block * C.block + entry % C.block)[:, None] * C.key_heads + key_head
+            k = _gather(keys, key_scales, rows, entry[:, None] < stop, C.width, q.dtype)
+            v = _gather(values, value_scales, rows, entry[:, None] < stop, C.width, q.dtype)
             scores = tl.where(
                 entry[None, :] < stop, dot(CARD, q, k.T) * (C.width**-0.5 * 1.4426950408889634), -float("inf")
             )
@@ -99,8 +105,8 @@ def attend(
     group = max(16, triton.next_power_of_2(config.heads // config.key_heads))
     with in_pieces(card, projected, config, batch, span) as (out, count, pieces, masses):
         card.launch(
-            _attend, (tokens, config.key_heads, count), queries, projected, visible, state.keys, state.values,
-            batch.positions, out, pieces, masses, config, projected.shape[1], span, group, keys,
+            _attend, (tokens, config.key_heads, count), queries, projected, visible, *stored(state.keys),
+            *stored(state.values), batch.positions, out, pieces, masses, config, projected.shape[1], span, group, keys,
             warps=warps, stages=card.stages(stages, 2 * keys * config.width * queries.itemsize),
         )  # fmt: skip
     return out

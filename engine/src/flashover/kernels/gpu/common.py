@@ -69,6 +69,37 @@ def decode_e4m3(codes: Val) -> Val:
 
 
 @triton.jit
+def load_rows(pointers: Ptr, mask: Val) -> Val:
+    """Load values or `Int8` codes, with zero's where the mask is false."""
+    return tl.load(pointers, mask, 128 if pointers.dtype.element_ty == tl.uint8 else 0)
+
+
+@triton.jit
+def unscaled(rows: Val, DTYPE: constexpr) -> Val:
+    """Return values as they are, and `Int8` codes as the whole numbers that they stand for, which every type holds.
+
+    A code becomes the low bits of a large power of two. Converting it would take four times as long.
+    """
+    if rows.dtype != tl.uint8:
+        numbers = rows
+    elif DTYPE == tl.float16:
+        numbers = (rows.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True) - (2.0**10 + 128)
+    else:
+        numbers = (rows.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
+        if DTYPE == tl.bfloat16:
+            numbers = (numbers.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return numbers.to(DTYPE)
+
+
+@triton.jit
+def scaled(x: Val, scales: Ptr, rows: Val, mask: Val) -> Val:
+    """Apply the scales of `Int8` rows, if there are any."""
+    if scales is not None:
+        x *= tl.load(scales + rows, mask, 0.0).to(x.dtype)
+    return x
+
+
+@triton.jit
 def ordered_bits(x: Val) -> Val:
     """Map float32 to int32 in the same order. Applied to the bits that it returns, it undoes itself."""
     bits = x.to(tl.int32, bitcast=True)

@@ -27,6 +27,7 @@ def triton_kernels(card: Card) -> Kernels:
     return Kernels(
         linear=partial(dense.linear, card),
         linear_parts=partial(dense.linear_parts, card),
+        linear_where=partial(dense.linear_where, card),
         inject=partial(streams.inject, card),
         inject_and_norm=partial(streams.inject_and_norm, card),
         mix_streams=partial(streams.mix_streams, card),

@@ -8,6 +8,7 @@ from triton.language import constexpr
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, earlier, inverse_rms, remember
+from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState, AttentionWeights
 
 
@@ -31,22 +32,33 @@ def _turned(
 
 @triton.jit
 def _turn_heads(
-    source: Ptr, target: Ptr, norm: Ptr, rotation: Ptr, first: Val, HEADS: constexpr, STRIDE: constexpr,
-    WIDTH: constexpr, PAIRS: constexpr, EPSILON: constexpr, TILE: constexpr,
-) -> None:  # fmt: skip
-    head = first + tl.arange(0, TILE)[:, None]
+    source: Ptr, norm: Ptr, rotation: Ptr, head: Val, HEADS: constexpr, STRIDE: constexpr, WIDTH: constexpr,
+    PAIRS: constexpr, EPSILON: constexpr,
+) -> Val:  # fmt: skip
     feature, partner = _features(WIDTH, PAIRS)
     x = tl.load(source + head * STRIDE + feature, head < HEADS, 0.0).to(tl.float32)
     other = tl.load(source + head * STRIDE + partner, (head < HEADS) & (feature < 2 * PAIRS), 0.0).to(tl.float32)
-    tl.store(target + head * WIDTH + feature, _turned(x, other, norm, rotation, WIDTH, PAIRS, EPSILON), head < HEADS)
+    return _turned(x, other, norm, rotation, WIDTH, PAIRS, EPSILON).to(source.dtype.element_ty)
+
+
+@triton.jit
+def _store_heads(target: Ptr, scales: Ptr, x: Val, place: Val, head: Val, HEADS: constexpr, WIDTH: constexpr) -> None:
+    """With `scales`, as `Int8`."""
+    rows = place * HEADS + head
+    if scales is not None:
+        scale = (tl.max(tl.abs(x.to(tl.float32)), 1, keep_dims=True) / 127).to(x.dtype)
+        tl.store(scales + rows, scale, head < HEADS)
+        steps = tl.div_rn(x.to(tl.float32), tl.where(scale > 0, scale.to(tl.float32), 1.0))
+        x = tl.minimum(tl.maximum(steps + 128.5, 1.0), 255.0).to(tl.int32).to(tl.uint8)
+    tl.store(target + rows * WIDTH + tl.arange(0, WIDTH)[None, :], x, head < HEADS)
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _store_keys(
-    CARD: constexpr, projected: Ptr, queries: Ptr, index_queries: Ptr, keys: Ptr, values: Ptr, blocks: Ptr, ring: Ptr,
-    query_norm: Ptr, key_norm: Ptr, index_query_norm: Ptr, index_key_norm: Ptr, rotation: Ptr, slots: Ptr,
-    positions: Ptr, before: Ptr, page_table: Ptr, table_width: Val, C: constexpr, STRIDE: constexpr, PAGE: constexpr,
-    LENGTH: constexpr, EPSILON: constexpr, HEADS: constexpr,
+    CARD: constexpr, projected: Ptr, queries: Ptr, index_queries: Ptr, keys: Ptr, key_scales: Ptr, values: Ptr,
+    value_scales: Ptr, blocks: Ptr, ring: Ptr, query_norm: Ptr, key_norm: Ptr, index_query_norm: Ptr,
+    index_key_norm: Ptr, rotation: Ptr, slots: Ptr, positions: Ptr, before: Ptr, page_table: Ptr, table_width: Val,
+    C: constexpr, STRIDE: constexpr, PAGE: constexpr, LENGTH: constexpr, EPSILON: constexpr, HEADS: constexpr,
 ) -> None:  # fmt: skip
     """A token's programs share out the jobs: keys and values, index queries, the block, then the query heads."""
     begin(CARD)
@@ -59,13 +71,16 @@ def _store_keys(
     slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
     place = tl.load(page_table + slot * table_width + position // PAGE).to(tl.int64) * PAGE + position % PAGE
     if job == 0:
-        _turn_heads(own_keys, keys + place * kept, key_norm, rotation, 0, C.key_heads, C.width, C.width, pairs,
-                    EPSILON, triton.next_power_of_2(C.key_heads))  # fmt: skip
-        columns = tl.arange(0, triton.next_power_of_2(kept))
-        tl.store(values + place * kept + columns, tl.load(own_keys + kept + columns, columns < kept), columns < kept)
+        key_head = tl.arange(0, triton.next_power_of_2(C.key_heads))[:, None]
+        k = _turn_heads(own_keys, key_norm, rotation, key_head, C.key_heads, C.width, C.width, pairs, EPSILON)
+        v = tl.load(own_keys + kept + key_head * C.width + tl.arange(0, C.width)[None, :], key_head < C.key_heads, 0.0)
+        _store_heads(keys, key_scales, k, place, key_head, C.key_heads, C.width)
+        _store_heads(values, value_scales, v, place, key_head, C.key_heads, C.width)
     elif job == 1:
-        _turn_heads(own_keys + 2 * kept, index_queries + token * indexed, index_query_norm, rotation, 0, C.index_heads,
-                    C.index_width, C.index_width, pairs, EPSILON, triton.next_power_of_2(C.index_heads))  # fmt: skip
+        index_head = tl.arange(0, triton.next_power_of_2(C.index_heads))[:, None]
+        index_q = _turn_heads(own_keys + 2 * kept, index_query_norm, rotation, index_head, C.index_heads,
+                              C.index_width, C.index_width, pairs, EPSILON)  # fmt: skip
+        _store_heads(index_queries, None, index_q, token, index_head, C.index_heads, C.index_width)
     elif job == 2:
         if (position + 1) % C.block == 0:
             raw, past, offset = (
@@ -85,8 +100,9 @@ def _store_keys(
                           index_key_norm, rotation + 2 * pairs, C.index_width, pairs, EPSILON)  # fmt: skip
             tl.store(blocks + place // C.block * C.index_width + feature, key)
     else:
-        _turn_heads(own, queries + token * C.heads * C.width, query_norm, rotation, (job - 3) * HEADS, C.heads,
-                    2 * C.width, C.width, pairs, EPSILON, HEADS)  # fmt: skip
+        head = (job - 3) * HEADS + tl.arange(0, HEADS)[:, None]
+        q = _turn_heads(own, query_norm, rotation, head, C.heads, 2 * C.width, C.width, pairs, EPSILON)
+        _store_heads(queries, None, q, token, head, C.heads, C.width)
 
 
 def store_keys(
@@ -97,7 +113,7 @@ def store_keys(
     index_queries = projected.new_empty(tokens, config.index_heads, config.index_width)
     card.launch(
         _store_keys, (tokens, 3 + triton.cdiv(config.heads, heads_at_once)), projected, queries, index_queries,
-        state.keys, state.values, state.blocks, state.ring, weights.query_norm, weights.key_norm,
+        *stored(state.keys), *stored(state.values), state.blocks, state.ring, weights.query_norm, weights.key_norm,
         weights.index_query_norm, weights.index_key_norm, batch.rotation, batch.slots, batch.positions, batch.before,
         batch.page_table, batch.page_table.shape[1], config, projected.shape[1], batch.page_size, state.ring.shape[1],
         weights.epsilon, heads_at_once,

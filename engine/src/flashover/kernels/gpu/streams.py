@@ -7,7 +7,20 @@ from torch import Tensor
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, silu, sum_parts
+from flashover.kernels.gpu.common import (
+    Ptr,
+    Val,
+    begin,
+    dot,
+    inverse_rms,
+    load_rows,
+    prefetch,
+    scaled,
+    silu,
+    sum_parts,
+    unscaled,
+)
+from flashover.kernels.int8 import Rows, stored
 from flashover.kernels.operands import Update
 
 
@@ -51,8 +64,8 @@ def _activate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mix(
-    CARD: constexpr, normed: Ptr, hidden: Ptr, up: Ptr, out: Ptr, tokens: Val, STREAMS: constexpr, HIDDEN: constexpr,
-    RANK: constexpr, TOKENS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    CARD: constexpr, normed: Ptr, hidden: Ptr, up: Ptr, scales: Ptr, out: Ptr, tokens: Val, STREAMS: constexpr,
+    HIDDEN: constexpr, RANK: constexpr, TOKENS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the same columns of every stream, so that their mean stays in its registers."""
     lanes: constexpr = triton.next_power_of_2(STREAMS)
@@ -69,7 +82,9 @@ def _mix(
     for step in range(0, RANK, DEPTH):
         k = step + tl.arange(0, DEPTH)[None, :]
         low = tl.load(hidden + token * RANK + k, (token < tokens) & (k < RANK), 0.0)
-        logits = dot(CARD, low, tl.load(up + features[:, None] * RANK + k, real[:, None] & (k < RANK), 0.0).T, logits)
+        weights = unscaled(load_rows(up + features[:, None] * RANK + k, real[:, None] & (k < RANK)), low.dtype)
+        logits = dot(CARD, low, weights.T, logits)
+    logits = scaled(logits, scales, features[None, :], real[None, :])
     mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x.to(tl.float32), (TOKENS, lanes, COLUMNS)), 1) / STREAMS
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + token * HIDDEN + columns, mean, (token < tokens) & (columns < HIDDEN))
@@ -77,21 +92,23 @@ def _mix(
 
 @triton.jit
 def _mix_one(
-    CARD: constexpr, normed: Ptr, lowered: Ptr, up: Ptr, out: Ptr, gate: Ptr, PARTS: constexpr, STREAMS: constexpr,
-    HIDDEN: constexpr, RANK: constexpr, GATES: constexpr, COLUMNS: constexpr,
+    CARD: constexpr, normed: Ptr, lowered: Ptr, up: Ptr, scales: Ptr, out: Ptr, gate: Ptr, PARTS: constexpr,
+    STREAMS: constexpr, HIDDEN: constexpr, RANK: constexpr, GATES: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """For one token, every program activates the low-rank values itself, and has its weights before they arrive."""
     lanes: constexpr = triton.next_power_of_2(STREAMS)
     both, k = tl.arange(0, lanes * COLUMNS), tl.arange(0, triton.next_power_of_2(RANK + GATES))
     stream, column = both // COLUMNS, tl.program_id(0) * COLUMNS + both % COLUMNS
     features, real = stream * HIDDEN + column, (stream < STREAMS) & (column < HIDDEN)
-    weights = tl.load(up + features[:, None] * RANK + k[None, :], real[:, None] & (k[None, :] < RANK), 0.0)
+    weights = load_rows(up + features[:, None] * RANK + k[None, :], real[:, None] & (k[None, :] < RANK))
+    scale = scaled(tl.full(features.shape, 1.0, tl.float32), scales, features, real)
     begin(CARD)
     x = tl.load(normed + features, real, 0.0).to(tl.float32)
     low = sum_parts(lowered + k, k < RANK + GATES, RANK + GATES, PARTS) / STREAMS
     if GATES > 0:
         tl.store(gate + k - RANK, 2 * tl.sigmoid(low), (k >= RANK) & (k < RANK + GATES) & (tl.program_id(0) == 0))
-    logits = tl.sum(weights.to(tl.float32) * silu(low).to(weights.dtype).to(tl.float32)[None, :], 1)
+    hidden = silu(low).to(normed.dtype.element_ty).to(tl.float32)
+    logits = scale * tl.sum(unscaled(weights, tl.float32) * hidden[None, :], 1)
     mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x, (lanes, COLUMNS)), 0) / STREAMS
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     tl.store(out + columns, mean, columns < HIDDEN)
@@ -117,23 +134,23 @@ def activate(card: Card, normed: Tensor, lowered: Tensor, rank: int) -> tuple[Te
     return hidden, gate
 
 
-def mix_streams(card: Card, normed: Tensor, lowered: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def mix_streams(card: Card, normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]:
     (tokens, streams, width), rank = normed.shape, up.shape[1]
     out = normed.new_empty(tokens, width)
     if tokens == 1:
         gate = lowered.new_empty(tokens, lowered.shape[2] - rank)
         card.launch(
-            _mix_one, (triton.cdiv(width, 8),), normed, lowered, up, out, gate, len(lowered), streams, width,
-            rank, gate.shape[1], 8,
+            _mix_one, (triton.cdiv(width, 8),), normed, lowered, *stored(up), out, gate, len(lowered), streams,
+            width, rank, gate.shape[1], 8,
         )  # fmt: skip
         return out, gate
     hidden, gate = activate(card, normed, lowered, rank)
     rows, columns, depth, warps, stages = mix_tile(card, tokens, normed.dtype)
-    stages = card.stages(stages, (rows + triton.next_power_of_2(streams) * columns) * depth * up.itemsize)
+    stages = card.stages(stages, (rows + triton.next_power_of_2(streams) * columns) * depth * normed.itemsize)
     grid = triton.cdiv(width, columns), triton.cdiv(tokens, rows)
     card.launch(
-        _mix, grid, normed, hidden, up, out, tokens, streams, width, rank, rows, columns, depth, warps=warps,
-        stages=stages,
+        _mix, grid, normed, hidden, *stored(up), out, tokens, streams, width, rank, rows, columns, depth,
+        warps=warps, stages=stages,
     )  # fmt: skip
     return out, gate
 

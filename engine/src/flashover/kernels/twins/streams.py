@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from flashover.kernels.int8 import Rows
 from flashover.kernels.operands import Update
 from flashover.kernels.twins.common import normalise
 
@@ -20,7 +21,7 @@ def inject_and_norm(
     return normalise(streams, weight, epsilon).to(dtype)
 
 
-def mix_streams(normed: Tensor, lowered: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def mix_streams(normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]:
     """Return a block's input, [tokens, hidden], and the gate for its output, [tokens, streams or none].
 
     `lowered` holds, in parts, the low-rank projection of the normed streams and then the gate's logits.

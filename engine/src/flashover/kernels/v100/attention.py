@@ -7,8 +7,9 @@ from triton import cdiv
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.gpu import attention, indexer
 from flashover.kernels.gpu.card import Card
+from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState
-from flashover.kernels.v100.program import Launch, Program
+from flashover.kernels.v100.program import Launch, Program, stored_type
 from flashover.spec.config import AttentionConfig
 
 _WIDEST = 128  # of an index head, whose two tiles must fit 48 KiB
@@ -28,14 +29,15 @@ def attend(
     if queries.dtype != torch.float16 or group > 16:
         return attention.attend(card, queries, projected, visible, state, config, batch)
     program = Program.of(
-        "attend", 128, WIDTH=config.width, KEY_HEADS=config.key_heads, BLOCK=config.block, BLOCKS=config.blocks
-    )
+        "attend", 128, WIDTH=config.width, KEY_HEADS=config.key_heads, BLOCK=config.block, BLOCKS=config.blocks,
+        Stored=stored_type(state.keys),
+    )  # fmt: skip
     # Verifying drafts brings up to a few hundred tokens, which are still too few to fill the card evenly.
     span = 64 if tokens <= 4 else 256 if tokens <= 256 else config.budget + config.block
     with attention.in_pieces(card, projected, config, batch, span) as (out, count, pieces, masses):
         launch(
-            program, (tokens, config.key_heads, count), queries, projected, visible, state.keys, state.values,
-            batch.positions, out, pieces, masses, group, projected.shape[1], span,
+            program, (tokens, config.key_heads, count), queries, projected, visible, *stored(state.keys),
+            *stored(state.values), batch.positions, out, pieces, masses, group, projected.shape[1], span,
         )  # fmt: skip
     return out
 

@@ -6,14 +6,15 @@ from triton import cdiv
 
 from flashover.kernels.gpu import dense, streams
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.v100.program import Launch, Program
+from flashover.kernels.int8 import Rows, stored
+from flashover.kernels.v100.program import Launch, Program, stored_type
 
 _MOST_TOKENS, _DEPTH = 64, 128
 # The number of parts is a constant of the kernels that add them, so it follows the V100 and not the card at hand.
 _PROCESSORS, _MOST_PARTS = 80, 16
 
 
-def linear(card: Card, launch: Launch, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+def linear(card: Card, launch: Launch, x: Tensor, weight: Rows, out: Tensor | None = None) -> Tensor:
     if not _suits(x, weight):
         return dense.linear(card, x, weight, out)
     out = x.new_empty(len(x), len(weight)) if out is None else out
@@ -21,7 +22,7 @@ def linear(card: Card, launch: Launch, x: Tensor, weight: Tensor, out: Tensor | 
     return out
 
 
-def linear_parts(card: Card, launch: Launch, x: Tensor, weight: Tensor) -> Tensor:
+def linear_parts(card: Card, launch: Launch, x: Tensor, weight: Rows) -> Tensor:
     if not _suits(x, weight):
         return dense.linear_parts(card, x, weight)
     steps, most = cdiv(x.shape[1], _DEPTH), min(_MOST_PARTS, cdiv(2 * _PROCESSORS, cdiv(len(weight), 64)))
@@ -30,28 +31,28 @@ def linear_parts(card: Card, launch: Launch, x: Tensor, weight: Tensor) -> Tenso
     return out
 
 
-def mix_streams(card: Card, launch: Launch, normed: Tensor, lowered: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def mix_streams(card: Card, launch: Launch, normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]:
     (tokens, count, width), rank = normed.shape, up.shape[1]
     if tokens == 1 or normed.dtype != torch.float16 or rank % 8 or count > 8:
         return streams.mix_streams(card, normed, lowered, up)
     hidden, gate = streams.activate(card, normed, lowered, rank)
     out, columns = normed.new_empty(tokens, width), 16 if tokens <= 128 else 32
     tile = {"TOKENS": 16 if tokens <= 16 else 64, "ROWS": count * columns, "DEPTH": 64}
-    program = Program.of("mix", 32 * count, **tile, STREAMS=count, HIDDEN=width, RANK=rank)
-    launch(program, (cdiv(width, columns), cdiv(tokens, tile["TOKENS"])), normed, hidden, up, out, tokens)
+    program = Program.of("mix", 32 * count, **tile, STREAMS=count, HIDDEN=width, RANK=rank, Stored=stored_type(up))
+    launch(program, (cdiv(width, columns), cdiv(tokens, tile["TOKENS"])), normed, hidden, *stored(up), out, tokens)
     return out, gate
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _suits(x: Tensor, weight: Rows) -> bool:
     return 1 < len(x) <= _MOST_TOKENS and x.dtype == torch.float16 and weight.shape[1] % 8 == 0
 
 
-def _product(launch: Launch, x: Tensor, weight: Tensor, out: Tensor, parts: int) -> None:
+def _product(launch: Launch, x: Tensor, weight: Rows, out: Tensor, parts: int) -> None:
     rows, columns = weight.shape
     tall = 64 if cdiv(rows, 64) * parts >= _PROCESSORS * 3 // 4 else 32
     program = Program.of(
         "dense", 2 * tall, TOKENS=16 if len(x) <= 16 else _MOST_TOKENS, ROWS=tall, DEPTH=_DEPTH,
-        Out="half" if out.dtype == torch.float16 else "float",
+        Out="half" if out.dtype == torch.float16 else "float", Stored=stored_type(weight),
     )  # fmt: skip
     span = cdiv(columns, _DEPTH * parts) * _DEPTH
-    launch(program, (cdiv(rows, tall), parts), x, weight, out, len(x), rows, columns, span)
+    launch(program, (cdiv(rows, tall), parts), x, *stored(weight), out, len(x), rows, columns, span)

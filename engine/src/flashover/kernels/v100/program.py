@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from flashover.kernels.int8 import Int8, Rows
+
 SOURCES = Path(__file__).with_name("cuda")
 
 Constant = int | float | str  # a string names a type
@@ -29,6 +31,11 @@ class Program(NamedTuple):
         lines = [_declare(*constant) for constant in self.constants]
         text = (SOURCES / f"{self.name}.cu").read_text()
         return "\n".join([*lines, f'#line 1 "{self.name}.cu"', text])
+
+
+def stored_type(rows: Rows) -> str:
+    """The `Stored` that int8.cuh takes."""
+    return "u8" if isinstance(rows, Int8) else "half"
 
 
 def _declare(name: str, value: Constant) -> str:

@@ -1,6 +1,6 @@
 // Attention of one token's query heads that share a key head, over `span` of the tokens that it sees, 64 at a time.
 // Keys and values take turns in one tile, so that two blocks fit a V100's processor.
-#include <tiles.cuh>
+#include <int8.cuh>
 
 constexpr int KEYS = 64, ACROSS = WIDTH / 8, OWN = ceiling(WIDTH / 16, WARPS);
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -18,21 +18,32 @@ struct Memory {
 
 // A warp gathers 16 rows. Each lane knows where one of them is stored, or has -1 past the end.
 struct Gathered {
-  Vector held[ACROSS / 2];
-  INLINE void fetch(const half* rows, int own_place) {
+  Eight held[ACROSS / 2];
+  u32 own_scale = 0;
+  INLINE void fetch(const Stored* rows, const half* scales, int own_place) {
+    if (INT8) own_scale = own_place >= 0 ? load(scales + i64(own_place) * KEY_HEADS + blockIdx.y).bits : 0;
     UNROLLED(i, ACROSS / 2) {
       const int place = shuffle(own_place, (32 * i + lane()) / ACROSS);
-      held[i] = load_vector(rows + i64(place) * (KEY_HEADS * WIDTH) + lane() % ACROSS * 8, place >= 0);
+      held[i] = load_eight(rows + i64(place) * (KEY_HEADS * WIDTH) + lane() % ACROSS * 8, place >= 0);
     }
   }
   INLINE void put(Tile<KEYS, WIDTH>& tile) {
-    UNROLLED(i, ACROSS / 2) tile.put(16 * warp() + (32 * i + lane()) / ACROSS, lane() % ACROSS * 8, held[i]);
+    UNROLLED(i, ACROSS / 2) {
+      const int row = (32 * i + lane()) / ACROSS;
+      Vector values = halves(held[i]);
+      if (INT8) {
+        const u32 scale = shuffle(own_scale, row) * 0x10001;
+        UNROLLED(j, 4) values.words[j] = multiply2(values.words[j], scale);
+      }
+      tile.put(16 * warp() + row, lane() % ACROSS * 8, values);
+    }
   }
 };
 
 KERNEL attend(const half* __restrict__ queries, const half* __restrict__ projected, const int* __restrict__ visible,
-              const half* __restrict__ keys, const half* __restrict__ values, const int* __restrict__ positions,
-              half* out, float* pieces, float* masses, int group, int stride, int span) {
+              const Stored* __restrict__ keys, const half* __restrict__ key_scales, const Stored* __restrict__ values,
+              const half* __restrict__ value_scales, const int* __restrict__ positions, half* out,
+              float* pieces, float* masses, int group, int stride, int span) {
   const i64 token = blockIdx.x;
   const int length = load(positions + token) + 1, start = blockIdx.z * span;
   const int stop = min(min(length / BLOCK, BLOCKS) * BLOCK + length % BLOCK, start + span);
@@ -47,7 +58,7 @@ KERNEL attend(const half* __restrict__ queries, const half* __restrict__ project
   Staged<16, WIDTH> own;
   own.fetch([&](int row, int k) { return load_vector(queries + (first_head + row) * WIDTH + k, row < group); });
   Gathered rows;
-  rows.fetch(keys, place);
+  rows.fetch(keys, key_scales, place);
 
   Memory& memory = shared<Memory>();
   const Places places(memory.scores);
@@ -57,7 +68,7 @@ KERNEL attend(const half* __restrict__ queries, const half* __restrict__ project
   Sum totals[OWN] = {};
   for (int first = start; first < stop; first += KEYS) {
     rows.put(memory.tile);
-    rows.fetch(values, place);
+    rows.fetch(values, value_scales, place);
     place = place_from(first + KEYS);
     __syncthreads();
     Sum scores[1][1] = {};
@@ -66,7 +77,7 @@ KERNEL attend(const half* __restrict__ queries, const half* __restrict__ project
     __syncthreads();
 
     rows.put(memory.tile);
-    if (first + KEYS < stop) rows.fetch(keys, place);
+    if (first + KEYS < stop) rows.fetch(keys, key_scales, place);
     float weights[8], higher = peak;
     UNROLLED(i, 8) {
       weights[i] = first + column + i < stop ? memory.scores.at[head][column + i] * (LOG2_E / sqrtf(WIDTH)) : -3e38f;

@@ -10,10 +10,10 @@ union Product {
   Matrix<float, 16, ROWS> strip;
 };
 
-// Weights that need no unpacking. `source(row, column)` gives a Vector.
+// Weights whose scales, if any, wait for the sums. `source(row, column)` gives eight of them.
 template <class Source> struct Plain {
   Source source;
-  Staged<ROWS, DEPTH> staged;
+  Staged<ROWS, DEPTH, decltype(source(0, 0))> staged;
   INLINE Plain(Source source) : source(source) {}
   INLINE void fetch(int first) {
     staged.fetch([&](int row, int column) { return source(row, first + column); });

@@ -33,6 +33,7 @@ INLINE Vector load_vector(const void* global, bool wanted = true) {
   if (wanted) found = load((const Vector*)global);
   return found;
 }
+INLINE Vector halves(Vector values) { return values; }
 
 // Rows are 16 bytes longer than their contents, so that eight of them start in different banks.
 template <class T, int HEIGHT, int WIDTH> struct alignas(32) Matrix {
@@ -49,9 +50,9 @@ template <class T, int HEIGHT, int WIDTH> struct alignas(32) Matrix {
 template <int HEIGHT, int WIDTH> using Tile = Matrix<half, HEIGHT, WIDTH>;
 
 // These cards cannot copy to shared memory in the background, so the next tile waits in registers instead.
-template <int HEIGHT, int WIDTH> struct Staged {
+template <int HEIGHT, int WIDTH, class Held = Vector> struct Staged {
   static constexpr int ACROSS = WIDTH / 8, ALL = HEIGHT * ACROSS, EACH = ceiling(ALL, THREADS);
-  Vector held[EACH];
+  Held held[EACH];
 
   template <class Visit> INLINE void each(Visit visit) {
     UNROLLED(i, EACH) {
@@ -66,7 +67,7 @@ template <int HEIGHT, int WIDTH> struct Staged {
     }
   }
   INLINE void put(Tile<HEIGHT, WIDTH>& tile) {
-    each([&](Vector& values, int row, int column) { tile.put(row, column, values); });
+    each([&](Held& values, int row, int column) { tile.put(row, column, halves(values)); });
   }
 };
 

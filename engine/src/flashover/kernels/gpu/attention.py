@@ -32,9 +32,9 @@ def _store_gated(
 
 
 @triton.jit
-def _gather(cache: Ptr, scales: Ptr, rows: Val, mask: Val, WIDTH: constexpr, DTYPE: constexpr) -> Val:
+def _gather(CARD: constexpr, cache: Ptr, scales: Ptr, rows: Val, mask: Val, WIDTH: constexpr, DTYPE: constexpr) -> Val:
     found = load_rows(cache + rows * WIDTH + tl.arange(0, WIDTH)[None, :], mask)
-    return scaled(unscaled(found, DTYPE), scales, rows, mask)
+    return scaled(unscaled(CARD, found, DTYPE), scales, rows, mask)
 
 
 @triton.jit
@@ -57,8 +57,8 @@ def _attend(
             entry = first + tl.arange(0, KEYS)
             block = tl.load(visible + token * (C.blocks + 1) + entry // C.block, entry < stop, 0).to(tl.int64)
             rows = (block * C.block + entry % C.block)[:, None] * C.key_heads + key_head
-            k = _gather(keys, key_scales, rows, entry[:, None] < stop, C.width, q.dtype)
-            v = _gather(values, value_scales, rows, entry[:, None] < stop, C.width, q.dtype)
+            k = _gather(CARD, keys, key_scales, rows, entry[:, None] < stop, C.width, q.dtype)
+            v = _gather(CARD, values, value_scales, rows, entry[:, None] < stop, C.width, q.dtype)
             scores = tl.where(
                 entry[None, :] < stop, dot(CARD, q, k.T) * (C.width**-0.5 * 1.4426950408889634), -float("inf")
             )

@@ -74,18 +74,34 @@ def load_rows(pointers: Ptr, mask: Val) -> Val:
     return tl.load(pointers, mask, 128 if pointers.dtype.element_ty == tl.uint8 else 0)
 
 
+@triton.constexpr_function
+def _byte_moves(power: int, *selectors: int) -> str:
+    """One instruction for each output word, where the compiler would spend two on each code."""
+    moves = " ".join(f"prmt.b32 ${word}, codes, {power}, {selector};" for word, selector in enumerate(selectors))
+    return f"{{ .reg .b32 codes; mov.b32 codes, ${len(selectors)}; {moves} }}"
+
+
 @triton.jit
-def unscaled(rows: Val, DTYPE: constexpr) -> Val:
+def unscaled(CARD: constexpr, rows: Val, DTYPE: constexpr) -> Val:
     """Return values as they are, and `Int8` codes as the whole numbers that they stand for, which every type holds.
 
-    A code becomes the low bits of a large power of two. Converting it would take four times as long.
+    A code becomes the low bits of a large power of two, since the units that convert could not keep up with memory.
     """
     if rows.dtype != tl.uint8:
         numbers = rows
     elif DTYPE == tl.float16:
-        numbers = (rows.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True) - (2.0**10 + 128)
+        if CARD.ptx:
+            bits = tl.inline_asm_elementwise(_byte_moves(0x6400, 0x5150, 0x5352), "=r,=r,r", [rows], tl.int16, True, 4)
+        else:
+            bits = rows.to(tl.int16) | 0x6400
+        numbers = bits.to(tl.float16, bitcast=True) - (2.0**10 + 128)
     else:
-        numbers = (rows.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
+        if CARD.ptx:
+            moves: constexpr = _byte_moves(0x4B000000, 0x7440, 0x7441, 0x7442, 0x7443)
+            bits = tl.inline_asm_elementwise(moves, "=r,=r,=r,=r,r", [rows], tl.int32, True, 4)
+        else:
+            bits = rows.to(tl.int32) | 0x4B000000
+        numbers = bits.to(tl.float32, bitcast=True) - (2.0**23 + 128)
         if DTYPE == tl.bfloat16:
             numbers = (numbers.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return numbers.to(DTYPE)

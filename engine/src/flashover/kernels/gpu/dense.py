@@ -46,7 +46,7 @@ def _product(
             k = first + step + depth
             if step > 0:
                 w = load_rows(weight + k, whole | (k < K))
-            total += unscaled(w, tl.float32) * tl.load(x + k, whole | (k < K), 0.0).to(tl.float32)
+            total += unscaled(CARD, w, tl.float32) * tl.load(x + k, whole | (k < K), 0.0).to(tl.float32)
         tl.store(out + rows, scaled(tl.sum(total, 1), scales, rows, rows < N), rows < N)
     else:
         line: constexpr = 64 if scales is None else 128
@@ -57,7 +57,7 @@ def _product(
         for step in range(0, SPAN, DEPTH):
             k = first + step + depth
             inputs = tl.load(x + token[:, None] * K + k, (token[:, None] < tokens) & (whole | (k < K)), 0.0)
-            total = dot(CARD, unscaled(load_rows(weight + k, whole | (k < K)), inputs.dtype), inputs.T, total)
+            total = dot(CARD, unscaled(CARD, load_rows(weight + k, whole | (k < K)), inputs.dtype), inputs.T, total)
         total = scaled(total, scales, rows[:, None], rows[:, None] < N)
         tl.store(out + token[None, :] * N + rows[:, None], total, (token[None, :] < tokens) & (rows[:, None] < N))
 
@@ -69,7 +69,7 @@ def _widen(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     k = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
     inside = (rows < count) & (k < K)
-    values = scaled(unscaled(load_rows(codes + rows * K + k, inside), tl.float32), scales, rows, rows < count)
+    values = scaled(unscaled(CARD, load_rows(codes + rows * K + k, inside), tl.float32), scales, rows, rows < count)
     begin(CARD)
     tl.store(out + rows * K + k, values, inside)
 
@@ -86,7 +86,7 @@ def _product_where(
     chosen = tl.load(wanted + token * N + rows, rows < N, 0) != 0
     totals, row = tl.zeros((ROWS,), tl.float32), tl.min(tl.where(chosen, rows, N))
     while row < N:
-        w = unscaled(load_rows(weight + row.to(tl.int64) * K + k, k < K), tl.float32)
+        w = unscaled(CARD, load_rows(weight + row.to(tl.int64) * K + k, k < K), tl.float32)
         totals = tl.where(rows == row, tl.sum(w * tl.load(x + token * K + k, k < K, 0.0).to(tl.float32)), totals)
         row = tl.min(tl.where(chosen & (rows > row), rows, N))
     tl.store(out + token * N + rows, tl.where(chosen, scaled(totals, scales, rows, chosen), OTHER), rows < N)

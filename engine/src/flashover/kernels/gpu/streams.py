@@ -82,7 +82,7 @@ def _mix(
     for step in range(0, RANK, DEPTH):
         k = step + tl.arange(0, DEPTH)[None, :]
         low = tl.load(hidden + token * RANK + k, (token < tokens) & (k < RANK), 0.0)
-        weights = unscaled(load_rows(up + features[:, None] * RANK + k, real[:, None] & (k < RANK)), low.dtype)
+        weights = unscaled(CARD, load_rows(up + features[:, None] * RANK + k, real[:, None] & (k < RANK)), low.dtype)
         logits = dot(CARD, low, weights.T, logits)
     logits = scaled(logits, scales, features[None, :], real[None, :])
     mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x.to(tl.float32), (TOKENS, lanes, COLUMNS)), 1) / STREAMS
@@ -108,7 +108,7 @@ def _mix_one(
     if GATES > 0:
         tl.store(gate + k - RANK, 2 * tl.sigmoid(low), (k >= RANK) & (k < RANK + GATES) & (tl.program_id(0) == 0))
     hidden = silu(low).to(normed.dtype.element_ty).to(tl.float32)
-    logits = scale * tl.sum(unscaled(weights, tl.float32) * hidden[None, :], 1)
+    logits = scale * tl.sum(unscaled(CARD, weights, tl.float32) * hidden[None, :], 1)
     mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x, (lanes, COLUMNS)), 0) / STREAMS
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     tl.store(out + columns, mean, columns < HIDDEN)

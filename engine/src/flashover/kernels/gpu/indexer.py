@@ -1,4 +1,4 @@
-"""The indexer: scores for every complete block, and a top-k that gives the same blocks on every run."""
+"""The indexer: scores for every complete block, and the blocks that each token sees."""
 
 from collections.abc import Callable
 
@@ -11,16 +11,12 @@ from triton.language import constexpr
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot
+from flashover.kernels.gpu.top_blocks import keep_highest, stored_at
 from flashover.kernels.operands import AttentionState
 from flashover.plan.sizes import SCORES_AT_ONCE
 from flashover.spec.config import AttentionConfig
 
 _WIDEST_TILE = 64  # of blocks. A row of scores is whole tiles, so no store needs a mask
-
-
-@triton.jit
-def _stored_at(pages: Ptr, block: Val, mask: Val, PAGE_BLOCKS: constexpr) -> Val:
-    return tl.load(pages + block // PAGE_BLOCKS, mask, 0) * PAGE_BLOCKS + block % PAGE_BLOCKS
 
 
 @triton.jit(do_not_specialize=["table_width", "first_chunk"])
@@ -49,24 +45,17 @@ def _score(
             own = scores + (tl.program_id(2).to(tl.int64) * SIZE + skipped + query) * stride
             for start in range(tl.program_id(0) * BLOCKS, complete, tl.num_programs(0) * BLOCKS):
                 block = start + tl.arange(0, BLOCKS)
-                place = _stored_at(pages, block, block < complete, PAGE_BLOCKS).to(tl.int64)
+                place = stored_at(pages, block, block < complete, PAGE_BLOCKS).to(tl.int64)
                 k = tl.load(blocks + place[:, None] * C.index_width + feature)
                 total = tl.sum(tl.reshape(tl.maximum(dot(CARD, k, q.T), 0.0), (BLOCKS, QUERIES, heads)), 2)
                 tl.store(own + block[:, None], total, query < count)
 
 
-@triton.jit
-def _ranks(scores: Ptr, block: Val, complete: Val) -> Val:
-    """Scores are never negative, so their bits order them. Blocks past the end rank below all."""
-    bits = tl.load(scores + block, block < (complete + 3) // 4 * 4, 0.0).to(tl.int32, bitcast=True)
-    return tl.where(block < complete, bits & 0x7FFFFFFF, -1)
-
-
 @triton.jit(do_not_specialize=["table_width", "first_chunk"])
 def _select(
-    CARD: constexpr, scores: Ptr, visible: Ptr, chunks: Ptr, slots: Ptr, positions: Ptr, page_table: Ptr,
+    CARD: constexpr, scores: Ptr, listed: Ptr, visible: Ptr, chunks: Ptr, slots: Ptr, positions: Ptr, page_table: Ptr,
     table_width: Val, first_chunk: Val, stride: Val, C: constexpr, PAGE_BLOCKS: constexpr, SIZE: constexpr,
-    TILE: constexpr,
+    LANES: constexpr, SPAN: constexpr,
 ) -> None:  # fmt: skip
     begin(CARD)
     chunk = chunks + 2 * (first_chunk + tl.program_id(1))
@@ -76,54 +65,23 @@ def _select(
         complete, pages = length // C.block, page_table + tl.load(slots + token).to(tl.int64) * table_width
         visible += token * (C.blocks + 1)
         is_open = length % C.block > 0
-        tl.store(visible + tl.minimum(complete, C.blocks), _stored_at(pages, complete, is_open, PAGE_BLOCKS))
+        tl.store(visible + tl.minimum(complete, C.blocks), stored_at(pages, complete, is_open, PAGE_BLOCKS))
         if complete <= C.blocks:
             every = tl.arange(0, triton.next_power_of_2(C.blocks))
-            tl.store(visible + every, _stored_at(pages, every, every < complete, PAGE_BLOCKS), every < complete)
+            tl.store(visible + every, stored_at(pages, every, every < complete, PAGE_BLOCKS), every < complete)
         else:
-            scores += (tl.program_id(1).to(tl.int64) * SIZE + tl.program_id(0)) * stride
-            if TILE > 4096 and complete <= 4096:
-                _keep_highest(scores, visible, pages, complete, C.blocks, PAGE_BLOCKS, 4096)
-            else:
-                _keep_highest(scores, visible, pages, complete, C.blocks, PAGE_BLOCKS, TILE)
-
-
-@triton.jit
-def _keep_highest(
-    scores: Ptr, visible: Ptr, pages: Ptr, complete: Val, KEEP: constexpr, PAGE_BLOCKS: constexpr, TILE: constexpr
-) -> None:
-    # Find the cut a bit at a time. `above` ends as the count of scores above it, unless the cut splits no tie.
-    lane = tl.arange(0, TILE)
-    held = _ranks(scores, lane, complete)
-    cut, bit, above, reached = 0, 1 << 30, 0, complete
-    while (bit > 0) & (reached != KEEP):
-        passing = (held >= cut + bit).to(tl.int32)
-        for start in range(TILE, complete, TILE):
-            passing += (_ranks(scores, start + lane, complete) >= cut + bit).to(tl.int32)
-        count = tl.sum(passing)
-        if count >= KEEP:
-            cut, reached = cut + bit, count
-        else:
-            above = count
-        bit >>= 1
-
-    # Keep those above the cut, and the first ones at it. One scan counts both kinds, in the halves of a word.
-    ties, higher_so_far, equal_so_far = KEEP - above, 0, 0
-    for start in range(0, complete, TILE):
-        ranks = _ranks(scores, start + lane, complete)
-        kinds = ((ranks > cut).to(tl.int32) << 16) + (ranks == cut).to(tl.int32)
-        earlier = tl.cumsum(kinds, 0) - kinds
-        equal_earlier = equal_so_far + (earlier & 0xFFFF)
-        keep = (ranks > cut) | ((ranks == cut) & (equal_earlier < ties))
-        tl.store(visible + higher_so_far + (earlier >> 16) + tl.minimum(equal_earlier, ties), start + lane, keep)
-        both = tl.sum(kinds)
-        higher_so_far, equal_so_far = higher_so_far + (both >> 16), equal_so_far + (both & 0xFFFF)
-
-    tl.debug_barrier()
-    entry = tl.arange(0, triton.next_power_of_2(KEEP))
-    places = _stored_at(pages, tl.load(visible + entry, entry < KEEP, 0), entry < KEEP, PAGE_BLOCKS)
-    tl.debug_barrier()
-    tl.store(visible + entry, places, entry < KEEP)
+            row = tl.program_id(1).to(tl.int64) * SIZE + tl.program_id(0)
+            keep_highest(
+                scores + row * stride,
+                listed + row * LANES,
+                visible,
+                pages,
+                complete,
+                C.blocks,
+                PAGE_BLOCKS,
+                LANES,
+                SPAN,
+            )
 
 
 def score_blocks(
@@ -151,16 +109,18 @@ def choose_blocks(
     visible = batch.slots.new_empty(len(index_queries), config.blocks + 1)
     size = 1 if batch.decoding else CHUNK
     stride = triton.cdiv(max(batch.longest // config.block, 1), _WIDEST_TILE) * _WIDEST_TILE
-    at_once = min(len(batch.chunks), max(1, SCORES_AT_ONCE // (size * stride)))
+    lanes = 4 * triton.next_power_of_2(max(config.blocks, 4))
+    at_once = min(len(batch.chunks), max(1, SCORES_AT_ONCE // (size * (stride + lanes))))
     scores = index_queries.new_empty(at_once * size, stride, dtype=torch.float32)
-    tile, warps = select_tile(card, batch.decoding)
+    listed, (span, warps) = visible.new_empty(len(scores), lanes), select_tile(card, batch.decoding)
     for first in range(0, len(batch.chunks), at_once):
         chunks = range(first, min(first + at_once, len(batch.chunks)))
         if batch.longest // config.block > config.blocks:
             score(card, index_queries, state.blocks, scores, config, batch, chunks)
         card.launch(
-            _select, (size, len(chunks)), scores, visible, *_where(scores, config, batch, chunks), tile, warps=warps
-        )
+            _select, (size, len(chunks)), scores, listed, visible, *_where(scores, config, batch, chunks), lanes,
+            max(span, lanes), warps=warps,
+        )  # fmt: skip
     return visible
 
 
@@ -178,5 +138,5 @@ def score_tile(card: Card, dtype: torch.dtype, decoding: bool) -> tuple[int, int
 
 
 def select_tile(card: Card, decoding: bool) -> tuple[int, int]:
-    """Scores that a program keeps in its registers, and its warps. In decoding, few programs have the whole card."""
+    """Scores that a program reads at once, and its warps. In decoding, few programs have the whole card."""
     return (16384 if card.ptx else 8192, 16) if decoding else (2048, 4)

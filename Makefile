@@ -14,6 +14,9 @@ VARIANTS ?= cuda12 cuda13 rocm cpu
 PARTS ?= $(VARIANTS) operator chart
 IMAGE_OPTIONS = --registry "$(REGISTRY)" --tag "$(TAG)" --builder "$(BUILDER)" --flags $(ARGS)
 
+# These tests only compute, so they can share the cores. The others watch processes against the clock.
+COMPUTING := $(addprefix tests/,kernels model operator plan runner scheduler spec weights)
+
 BIN := .venv/bin
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 CANDIDATES := python3 python3.14 python3.13 python3.12 python3.11
@@ -29,7 +32,12 @@ serve: setup
 
 test: check
 	@$(PYTHON) tools/cluster_programs.py
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -n auto --dist loadfile $(COMPUTING)
+	$(BIN)/pytest $(addprefix --ignore=,$(COMPUTING))
+endif
 
 test-quick: check
 	$(BIN)/pytest -m "not slow" $(ARGS)

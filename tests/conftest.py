@@ -8,8 +8,16 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of ours
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    """Some tests fill a GPU."""
+    return 0 if torch.cuda.is_available() else min(4, len(os.sched_getaffinity(0)))
 
 
 def pytest_collection_modifyitems(items):

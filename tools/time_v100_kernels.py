@@ -6,8 +6,6 @@ Run it from the repository's root: python -m tools.time_v100_kernels
 
 import argparse
 import gc
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,6 +14,7 @@ from flashover.kernels.kernel_set import Kernels
 from tests.driver import Driver
 from tests.kernels.cases import CONFIG, DEVICE, GPU, randn, v100_set
 from tests.kernels.test_experts import FORMATS, random_parts, random_stack, routed
+from tools.timing import seconds
 
 HALF = torch.float16
 
@@ -33,18 +32,6 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     time_experts(options.prefill, range(options.experts))
     time_steps(options.layers)
-
-
-def seconds(work: Callable[[], object], repeats: int = 10) -> float:
-    times = []
-    for _ in range(4):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / repeats)
-    return min(times)
 
 
 def time_experts(tokens: int, held: range) -> None:

@@ -1,103 +1,160 @@
 """`flashover bench`."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.table import Column, Table
 
 from flashover.cli import options
-from flashover.spec.errors import SettingsError
+from flashover.launch.benchmark import chart, works
+from flashover.launch.benchmark.results import Results
+from flashover.spec.errors import EngineError, SettingsError
 from flashover.spec.settings import Settings
+from flashover.wire.steps import Breakdown
 
-if TYPE_CHECKING:  # the other commands start faster without it
-    from flashover.launch.engine import Engine
+_KERNELS_SHOWN, _NAME = 40, 84  # the JSON has them all, with their whole names
+_KEYS = ", ".join(work.key for work in works.WORKS)
 
 
 @options.takes_settings
 def bench(
     settings: Settings,
+    only: Annotated[str | None, typer.Option(help=f"Some of {_KEYS}, or their first words.", metavar="A,B")] = None,
+    breakdown: Annotated[bool, typer.Option("--breakdown", help="Also time each kernel of a step.")] = False,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write every figure here.", metavar="FILE")] = None,
+    chart_file: Annotated[Path | None, typer.Option("--chart", help="Draw the rates as SVG.", metavar="FILE")] = None,
     hf_overrides: options.HfOverrides = None,
     language_model_only: options.LanguageModelOnly = True,
 ) -> None:
     """Measure speed beside the roofline, gaps in streams, and speculation's cost. synthetic:nvfp4 needs no download."""
-    from flashover.launch import latency
-    from flashover.launch.engine import Engine
+    chosen = works.choose(only)
+    _check_files(json_file, chart_file)
+    if chart_file and all(work.kind in ("flow", "turn") for work in chosen):
+        raise SettingsError("--chart draws rates, and --only names none. Add one, such as decode-1k.")
 
-    console, overrides = Console(width=120, markup=False, highlight=False), options.read_overrides(hf_overrides)
-    with Engine(**asdict(replace(settings, speculative_tokens=0)), hf_overrides=overrides) as engine:
-        for part in (*_rates(engine, settings.model), *_waits(engine)):
-            console.print(part)
-        if settings.speculative_tokens == 0 or not engine._frontend.census.mtp:
-            return
-        step = latency.measure_step(engine)
-    with Engine(**asdict(settings), hf_overrides=overrides) as engine:
-        if drafts := engine.limits.drafts:
-            cost = latency.measure_step(engine) / step
-            console.print(
-                f"A round with {drafts} drafts takes {cost * step * 1e3:.2f} ms, or {cost:.2f} plain steps. "
-                f"It pays from {cost - 1:.2f} accepted drafts a round."
-            )
+    def save(results: Results) -> None:
+        if json_file:
+            _write(json_file, results.to_json())
+        if chart_file and results.figures:
+            _write(chart_file, chart.draw(results))
+
+    from flashover.launch.benchmark.run import Benchmark  # the other commands start faster without it
+
+    benchmark = Benchmark(settings, options.read_overrides(hf_overrides), save)
+    results, console = benchmark.results, Console(width=132, markup=False, highlight=False, emoji=False)
+    try:
+        benchmark.run(chosen, breakdown)
+    finally:
+        for part in _describe(results):
+            console.print(part, soft_wrap=isinstance(part, str))
+    if results.failures:
+        raise EngineError("\n".join(_by_reason(results.failures, "failed")))
+    if not results.measured:
+        raise SettingsError(
+            "No work could run, for the reasons above. Change the limits, or choose others with --only."
+        )
+
+
+def kernel_table(breakdown: Breakdown) -> Table:
+    kernels, table = breakdown.kernels, _table("Kernel [grid]", "Launches", "µs a step", "µs each", "Share")
+    lines = [(_clip(kernel.name), kernel.launches, kernel.microseconds) for kernel in kernels[:_KERNELS_SHOWN]]
+    busy = sum(kernel.microseconds for kernel in kernels)
+    if rest := kernels[_KERNELS_SHOWN:]:
+        lines.append((f"{len(rest)} others", sum(x.launches for x in rest), sum(x.microseconds for x in rest)))
+    step = busy + breakdown.idle_microseconds
+    lines += [("Idle", 0, breakdown.idle_microseconds), ("The step", sum(x.launches for x in kernels), step)]
+    for name, launches, time in lines:
+        count, each = (f"{round(launches, 1):,g}", f"{time / launches:,.1f}") if launches else ("", "")
+        table.add_row(name, count, f"{time:,.1f}", each, f"{time / step:.1%}")
+    return table
+
+
+def _check_files(json_file: Path | None, chart_file: Path | None) -> None:
+    """Nothing is created or emptied before there is a figure to put in it."""
+    if json_file and chart_file and os.path.realpath(json_file) == os.path.realpath(chart_file):
+        raise SettingsError(f"--json and --chart both name {json_file}. Give each its own file.")
+    for file in filter(None, (json_file, chart_file)):
+        new = not os.path.lexists(file)
+        _write(file, "", "a")
+        if new:
+            file.unlink()
+
+
+def _write(file: Path, text: str, mode: str = "w") -> None:
+    try:
+        with file.open(mode, encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise SettingsError(f"Cannot write {file}: {error.strerror}. Choose another path.") from None
+
+
+def _describe(results: Results) -> Iterator[str | Table]:
+    if results.measured and (hardware := results.hardware):
+        yield f"{results.settings.model} on {hardware.device}, with {', '.join(results.conditions)}"
+        copy, product = hardware.copy_bandwidth / 1e9, hardware.product_rate / 1e12
+        yield f"Copy bandwidth {copy:,.0f} GB/s, products {product:,.1f} TFLOP/s"
+    if results.figures:
+        yield from _rates(results)
+    if results.flows:
+        yield from ("", _flows(results))
+    if results.turn:
+        yield f"{_title('turn')} starts answering after {results.turn * 1e3:,.0f} ms."
+    for key, breakdown in results.breakdowns.items():
+        yield from ("", f"{results.figures[key].title}: the mean of {breakdown.steps} traced", kernel_table(breakdown))
+    yield from _by_reason(results.left_out, "left out")
+
+
+def _rates(results: Results) -> Iterator[str | Table]:
+    figures = results.in_order()
+    peak, used = max(each.peak_memory for each in figures), min(each.experts_in_use for each in figures)
+    yield f"Peak memory {peak / 2**30:.1f} GiB. Every layer spread its tokens over at least {used:.0f} experts.\n"
+    table = _table("Work", "Rate", "Unit", "Range", "Roofline", "Share", "GB a step", "Bound by", "Compared")
+    for figure in figures:
+        ratio = results.of_baseline(figure)
+        table.add_row(
+            figure.title,
+            f"{figure.rate:,.0f}",
+            figure.unit,
+            f"{min(figure.rates):,.0f}-{max(figure.rates):,.0f}",
+            f"{figure.roofline:,.0f}",
+            f"{figure.share:.1%}",
+            f"{figure.step_bytes / 1e9:.2f}",
+            figure.bound,
+            f"{ratio:.1%} of {figure.work.baseline}" if ratio else "",
+        )
+    yield table
+    if (drafting := results.figures.get("round")) and (ratio := results.of_baseline(drafting)):
+        yield (
+            f"{drafting.title} takes {1e3 / drafting.rate:.2f} ms, or {1 / ratio:.2f} plain steps. "
+            f"It pays from {1 / ratio - 1:.2f} accepted drafts a round."
+        )
+
+
+def _flows(results: Results) -> Table:
+    table = _table("Prompts beside a stream", "At once", "Longest gap, ms", "Prefill", "Of its rate alone", "Seconds")
+    for key, flow in results.flows.items():
+        figures = f"{flow.longest_gap * 1e3:,.0f}", f"{flow.prefill:,.0f}", f"{flow.prefill / flow.prefill_alone:.0%}"
+        table.add_row(_title(key), str(flow.at_once), *figures, f"{flow.seconds:.1f}")
+    return table
+
+
+def _by_reason(reasons: dict[str, str], verdict: str) -> Iterator[str]:
+    for reason in dict.fromkeys(reasons.values()):
+        yield f"{', '.join(key for key in reasons if reasons[key] == reason)}: {verdict}. {reason}"
+
+
+def _title(key: str) -> str:
+    return next(work.title for work in works.WORKS if work.key == key)
+
+
+def _clip(name: str) -> str:
+    """The grid is at the end."""
+    return name if len(name) <= _NAME else f"{name[: _NAME - 15]}…{name[-14:]}"
 
 
 def _table(first: str, *numbers: str) -> Table:
     return Table(first, *(Column(name, justify="right") for name in numbers), box=None, pad_edge=False)
-
-
-def _left_out(name: str) -> str:
-    return f"Left out, since it does not fit this engine's limits: {name}"
-
-
-def _rates(engine: "Engine", model: str) -> Iterator[str | Table]:
-    from flashover.launch import benchmark
-
-    works = [work for work in benchmark.WORKS if work.fits(engine.limits)]
-    if not works:
-        raise SettingsError("No workload fits in this engine's context. Raise --max-model-len to 1280 or more.")
-    table, reports = _table("Work", "Tokens/s", "Range", "Roofline", "Share", "GB a step", "Bound by"), []
-    for work in works:
-        with Console(stderr=True).status(work.name):
-            figure = benchmark.measure(engine, work)
-        reports.append(figure.report)
-        table.add_row(
-            work.name,
-            f"{figure.rate:,.0f}",
-            f"{min(figure.rates):,.0f}-{max(figure.rates):,.0f}",
-            f"{figure.roofline:,.0f}",
-            f"{figure.rate / figure.roofline:.0%}",
-            f"{figure.step_bytes / 1e9:.2f}",
-            figure.bound,
-        )
-    last, weights = reports[-1], " (random weights)" if model.startswith("synthetic:") else ""
-    used = min(benchmark.experts_in_use(layer) for report in reports for layer in report.expert_tokens)
-    yield f"{model}{weights} on {last.device}, in {last.dtype}, without speculation"
-    yield (
-        f"Copy bandwidth {last.copy_bandwidth / 1e9:,.0f} GB/s, products {last.product_rate / 1e12:,.1f} TFLOP/s, "
-        f"peak memory {last.peak_memory / 2**30:.1f} GiB"
-    )
-    yield f"Every layer spread its tokens over at least {used:.0f} of {len(last.expert_tokens[0])} experts\n"
-    yield table
-    yield from (_left_out(work.name) for work in benchmark.WORKS if work not in works)
-
-
-def _waits(engine: "Engine") -> Iterator[str | Table]:
-    from flashover.launch import latency
-
-    limits = engine.limits
-    table = _table("Prompts beside a stream", "At once", "Longest gap, ms", "Prefill", "Of its rate alone", "Seconds")
-    for cell in latency.CELLS:
-        if not (at_once := cell.at_once(limits)):
-            yield _left_out(cell.name)
-            continue
-        with Console(stderr=True).status(cell.name):
-            flow = latency.measure_flow(engine, cell)
-        figures = f"{flow.longest_gap * 1e3:,.0f}", f"{flow.prefill:,.0f}", f"{flow.prefill / flow.prefill_alone:.0%}"
-        table.add_row(cell.name, str(at_once), *figures, f"{flow.seconds:.1f}")
-    if table.rows:
-        yield from ("", table)
-    turn = f"A turn that adds {latency.TURN} tokens to a history of {latency.HISTORY // 1024}K"
-    if limits.snapshots + limits.host_snapshots and limits.max_model_len > latency.HISTORY + 4 * latency.TURN:
-        yield f"{turn} starts answering after {latency.measure_turn(engine) * 1e3:,.0f} ms."
-    else:
-        yield _left_out(turn)

@@ -14,7 +14,7 @@ from flashover.server.params import SamplingParams
 from flashover.spec.errors import InvalidRequest
 from flashover.spec.overrides import Overrides
 from flashover.spec.settings import Settings, parse_size
-from flashover.wire.steps import Limits, Report
+from flashover.wire.steps import Limits, Report, ReportRequest, Trace
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -154,5 +154,5 @@ class Engine:
             raise InvalidRequest(f"Give one SamplingParams, or a list with one for each prompt ({len(batch)} here).")
         return self._frontend.complete(batch, params)
 
-    def _report(self) -> Report:
-        return self._processes.client.report()
+    def _report(self, ceilings: bool = False, trace: Trace | None = None) -> Report:
+        return self._processes.client.report(ReportRequest(ceilings, trace))

@@ -46,7 +46,7 @@ def serve(
     threading.Thread(target=_bound_exit, args=(status, stopping), name="flashover-exit", daemon=True).start()
     with suppress(KeyboardInterrupt), _on_signals(signal.default_int_handler), ExitStack() as stack:
         try:
-            listener = stack.enter_context(_listen(http))
+            listener = stack.enter_context(listen(http))
             web = stack.enter_context(ExitStack())  # left after the engine, whose last errors it has to deliver
             # The web's modules are imported only once a runner is spawned, so that its import of torch overlaps them.
             if nodes.node_rank:
@@ -54,7 +54,7 @@ def serve(
                     member = stack.enter_context(closing(Member(nodes, status)))
                     from flashover.server.probes import Probes
 
-                    web.enter_context(_answering(Probes(status).app, listener))
+                    web.enter_context(answering(Probes(status).app, listener))
                 log.info("Probes are at %s", _url(http, listener))
                 _drain_on_sigterm(status, lambda: member.joined)
                 member.run(settings, hf_overrides)
@@ -64,7 +64,7 @@ def serve(
                 from flashover.server.app import Api
 
                 api = Api(http.served_model_name or settings.model, http.api_key, status, http.max_num_queued_seqs)
-                web.enter_context(_answering(api.app, listener))
+                web.enter_context(answering(api.app, listener))
             _drain_on_sigterm(status, lambda: status.boot_seconds is not None)
             boot(processes, settings, hf_overrides, http.chat_template, api.open)
             log.info("Serving at %s/v1", _url(http, listener))
@@ -92,7 +92,7 @@ def _bound_exit(status: Status, stopping: threading.Event) -> None:
 
 
 @contextmanager
-def _answering(app: Any, listener: socket.socket) -> Iterator[None]:
+def answering(app: Any, listener: socket.socket) -> Iterator[None]:
     import uvicorn
 
     sys.setswitchinterval(0.001)  # the longest that a thread busy with a large request holds up each turn of the loop
@@ -156,7 +156,7 @@ def _url(http: ServerSettings, listener: socket.socket) -> str:
     return f"http://{host}:{listener.getsockname()[1]}"
 
 
-def _listen(http: ServerSettings) -> socket.socket:
+def listen(http: ServerSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
     try:
         listener = socket.create_server((http.host, http.port), family=family, backlog=BACKLOG)

@@ -26,8 +26,9 @@ class Jobs:
         self._clock = own_clock(self._thread) if own_clock else time.CLOCK_PROCESS_CPUTIME_ID
         self._seen = 0, 0.0
 
-    def begin(self, tokens: int) -> None:
-        self._open.append(max(_STEP_PATIENCE, self._opaque * tokens / _SLOWEST))
+    def begin(self, tokens: int, slow: bool = False) -> None:
+        """A `slow` step may have to load the profiler."""
+        self._open.append(max(_LOAD_PATIENCE if slow else _STEP_PATIENCE, self._opaque * tokens / _SLOWEST))
 
     def finish(self) -> None:
         self._open.popleft()

@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Callable
+from importlib import metadata
+from math import isqrt
 from pathlib import Path
 
 import torch
@@ -31,6 +33,12 @@ def choose_device(name: str, card: int = 0) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def versions() -> dict[str, str]:
+    triton = next((package.version for package in metadata.distributions(name="triton")), None)
+    found = {"torch": torch.__version__, "cuda": torch.version.cuda, "rocm": torch.version.hip, "triton": triton}
+    return {name: str(version) for name, version in found.items() if version}
 
 
 def survey(device: torch.device) -> Machine:
@@ -69,9 +77,13 @@ def host_memory_available(root: Path = Path("/")) -> int:
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     """Return the bytes a second of a copy (read plus written), and the operations a second of a large product."""
     gpu = device.type == "cuda"
-    source = torch.randn((1 << 29 if gpu else 1 << 26) // dtype.itemsize, dtype=dtype, device=device)
+    size = 1 << 26
+    if gpu:  # a long context can leave little of the card
+        torch.cuda.empty_cache()
+        size = max(size, min(1 << 29, torch.cuda.mem_get_info(device)[0] // 3 >> 20 << 20))
+    source = torch.randn(size // dtype.itemsize, dtype=dtype, device=device)
     target = torch.empty_like(source)
-    side = 8192 if gpu else 512
+    side = min(8192, isqrt(len(source) // 2) // 256 * 256) if gpu else 512
     a, b, c = (x.view(side, side) for x in (*source.split(side * side)[:2], target[: side * side]))
     copy, product = _fastest(lambda: target.copy_(source), gpu), _fastest(lambda: torch.mm(a, b.T, out=c), gpu)
     return 2 * source.nbytes / copy, 2 * side**3 / product

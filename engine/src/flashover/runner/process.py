@@ -75,11 +75,11 @@ def run(folder: Path, card: int = 0) -> NoReturn:
     while True:
         message = postponed.popleft() if postponed else inbox.receive()
         if isinstance(message, StepPlan):
-            jobs.begin(sum(row.count for row in message.rows))
+            jobs.begin(sum(row.count for row in message.rows), slow=runner.tracer.waiting)
             answers.put(runner.launch(message, masks).result)
         elif isinstance(message, ReportRequest):  # and not masks, which only the last stage needs
-            jobs.begin(runner.limits.step_tokens)  # a report times large products
-            answers.put(runner.report())
+            jobs.begin(runner.limits.step_tokens)  # a report may time large products
+            answers.put(runner.report(message.ceilings, message.trace))
 
 
 def _send(answers: SimpleQueue[Answer], jobs: Jobs, scheduler: Outbox | None) -> NoReturn:

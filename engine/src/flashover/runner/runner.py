@@ -1,6 +1,7 @@
 """Turns step plans into work on one device. Every rank gets every plan, and runs its own stage of it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -15,11 +16,12 @@ from flashover.runner.pending import PendingStep
 from flashover.runner.snapshots import Snapshots
 from flashover.runner.tables import open_tables
 from flashover.runner.tally import Tally
+from flashover.runner.tracer import Tracer
 from flashover.spec.checkpoint import Checkpoint
 from flashover.spec.compile_cache import CompileCache
 from flashover.spec.settings import Settings
 from flashover.weights import open_weights
-from flashover.wire.steps import Admission, Limits, Masks, Report, StepPlan
+from flashover.wire.steps import Admission, Limits, Masks, Report, StepPlan, Trace
 
 
 class Runner:
@@ -52,22 +54,28 @@ class Runner:
             config.vocabulary,
         )
         self.world = World(plan, place, device, shared_card=":" in settings.device)
+        self.sums_summary, self._check_sums = "", lambda: None
+        if self.world.group.width > 1 and device.type == "cuda" and not torch.version.hip:
+            self._choose_sums(config.hidden)
         source = open_weights(checkpoint, device)
         self.tables = open_tables(checkpoint, source, plan, place, device)
         loader = Loader(
-            checkpoint.census, source, getattr(torch, self.dtype), self.kernels, self.tables, self.world.group
-        )
+            checkpoint.census, source, getattr(torch, self.dtype), self.kernels, self.tables, self.world.group,
+            settings, checkpoint.special_tokens() if settings.draft_vocabulary else frozenset(),
+        )  # fmt: skip
         self.stage = Stage(loader, plan.stage_of(place.rank).layers, capacity, progress)
         lanes = Lanes(self.stage, capacity, device)
         self.slots, self.sampler, self.lane, self._prefill = lanes.slots, lanes.sampler, lanes.decode, lanes.prefill
-        self.tally = Tally(self.stage)
+        self.tally, self.tracer = Tally(self.stage), Tracer(device)
         self.answers = place.rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
         by_slot = self.stage.slot_state() + ([self.lane.last] if self.stage.drafter else [])
         self.snapshots = Snapshots(by_slot, self.stage.paged_state(), capacity)
         if device.type == "cuda":
             torch.cuda.empty_cache()
+            self.world.group.meet()  # a sum through peer memory would not outwait another rank's slow disk
             lanes.warm_up(progress)
             torch.cuda.synchronize()
+            self._check_sums()
         self.world.sum_on_host(torch.zeros(1))  # no rank is ready until all are
         if device.type == "cuda":
             self.warm = not self.cache.compiled
@@ -84,6 +92,7 @@ class Runner:
             f"Speculation: {f'up to {limits.drafts} drafts a round' if limits.drafts else 'off'}",
             f"Prefix reuse: {limits.snapshots} snapshots on the device and {limits.host_snapshots} in host memory",
             self.tables.summary,
+            self.sums_summary,
             f"Kernels: {self.cache.compiled} compiled, {self.cache.reused} from the cache"
             * (self.device.type == "cuda"),
         )
@@ -91,7 +100,11 @@ class Runner:
 
     def launch(self, step: StepPlan, masks: Callable[[], Masks] = lambda: Masks({})) -> PendingStep:
         """The last stage calls `masks` if the step has any, once the forward pass is queued."""
+        tokens = sum(row.count for row in step.rows)
+        decoding = all(row.count == step.verify + 1 and row.sample for row in step.rows)
+        self.tracer.before_step(decoding, tokens)
         self.tables.check()
+        self._check_sums()
         for admission in step.admissions:
             self._admit(admission)
         self.slots.add_pages(step.rows)
@@ -105,23 +118,33 @@ class Runner:
 
         alternatives = [self.sampler.alternatives[row.slot] for row in step.rows]
         pending = PendingStep(step, alternatives) if self.stage.last else PendingStep(StepPlan(step.step, []), [])
-        if decoding := all(row.count == step.verify + 1 and row.sample for row in step.rows):
+        if decoding:
             self._decode(step, pending, constrain)
         else:
-            streams = self.world.pipe.receive(self._prefill.new_streams(sum(row.count for row in step.rows)))
+            streams = self.world.pipe.receive(self._prefill.new_streams(tokens))
             streams = self._prefill.run(step.rows, streams, self.slots.longest(step.rows), pending, constrain)
             if not self.stage.last:
                 self.world.pipe.send(streams)
-        self.tally.add_step(decoding)
+        self.tally.add_step(decoding, tokens)
         if step.draft and self.stage.last:
             pending.add_drafts(self.lane.draft([row.slot for row in step.rows if row.sample], step.draft))
         for order in step.copies:
             self.snapshots.copy(order)
         return pending.close(self.device)
 
-    def report(self) -> Report:
+    def report(self, ceilings: bool = False, trace: Trace | None = None) -> Report:
+        breakdown, self.tracer = self.tracer.finish(), Tracer(self.device, trace)
         tally, self.tally = self.tally, Tally(self.stage)
-        return tally.report(self.world, self.dtype)
+        return tally.report(self.world, self.dtype, ceilings, breakdown)
+
+    def _choose_sums(self, hidden: int) -> None:
+        from flashover.kernels.gpu.card import Card  # Triton is not installed beside a CPU build of torch
+        from flashover.runner.peer_trial import PeerTrial
+        from flashover.runner.sums import SmallSums
+
+        sums = SmallSums(self.world.group, Card.of(self.device), hidden, getattr(torch, self.dtype), self.device)
+        self.sums_summary, self._check_sums = PeerTrial(sums).run(), sums.check
+        self.world.group = replace(self.world.group, small_sum=sums)
 
     def _admit(self, admission: Admission) -> None:
         slot, resume = admission.slot, admission.resume

@@ -7,7 +7,7 @@ import torch
 from flashover.comm.world import World
 from flashover.model.stage import Stage
 from flashover.runner import machine
-from flashover.wire.steps import Report
+from flashover.wire.steps import Breakdown, Report
 
 
 class Tally:
@@ -15,32 +15,39 @@ class Tally:
         self._stage = stage
         self._tokens = torch.zeros_like(stage.expert_counts, dtype=torch.int64)
         self._decode_reads = torch.zeros_like(self._tokens)  # decode steps that read each expert
-        self._steps = self._decode_steps = 0
+        self._steps = self._decode_steps = self._fullest = 0
 
-    def add_step(self, decoding: bool) -> None:
+    def add_step(self, decoding: bool, tokens: int) -> None:
+        """Decode steps count only at their fullest, since a batch's first and last ones read fewer experts."""
         self._steps += 1
         self._tokens += self._stage.expert_counts
-        if decoding:
+        if decoding and tokens > self._fullest:
+            self._fullest, self._decode_steps = tokens, 0
+            self._decode_reads.zero_()
+        if decoding and tokens == self._fullest:
             self._decode_steps += 1
             self._decode_reads += self._stage.expert_counts > 0
 
-    def report(self, world: World, dtype: str) -> Report:
+    def report(self, world: World, dtype: str, ceilings: bool, breakdown: Breakdown | None) -> Report:
         """Every rank calls this. Rates and memory are sums over the ranks."""
         config, layers, device = self._stage.config, self._stage.indices, self._tokens.device
         counts = torch.zeros(2, config.layers, config.experts.count, dtype=torch.int64)
+        own, held = counts[:, layers.start : layers.stop], world.group.share(config.experts.count)
         if world.group.rank == 0:  # a stage's ranks all route alike
-            counts[:, layers.start : layers.stop] = torch.stack((self._tokens, self._decode_reads))
+            own[0] = self._tokens.cpu()
+        own[1, :, held.start : held.stop] = self._decode_reads[:, held.start : held.stop].cpu()
         tokens, reads = world.sum_on_host(counts)
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info()
             peak = total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        own = torch.tensor([*machine.measure_ceilings(device, getattr(torch, dtype)), peak], dtype=torch.float64)
-        bandwidth, product_rate, peaks = world.sum_on_host(own).tolist()
+        rates = machine.measure_ceilings(device, getattr(torch, dtype)) if ceilings else (0, 0)
+        bandwidth, product_rate, peaks = world.sum_on_host(torch.tensor([*rates, peak], dtype=torch.float64)).tolist()
         return Report(
             device=machine.device_name(device) + (f" and {world.size - 1} more" if world.size > 1 else ""),
             dtype=dtype,
+            versions=machine.versions(),
             copy_bandwidth=bandwidth,
             product_rate=product_rate,
             peak_memory=int(peaks),
@@ -48,4 +55,5 @@ class Tally:
             decode_steps=self._decode_steps,
             decode_experts_read=reads.sum(1).tolist(),
             expert_tokens=tokens.tolist(),
+            breakdown=breakdown,
         )

@@ -53,10 +53,10 @@ class Client:
             if unfinished := [request_id for request_id in ids if self._listeners.pop(request_id, None)]:
                 self.send(Abort(unfinished))
 
-    def report(self) -> Report:
+    def report(self, request: ReportRequest) -> Report:
         report: Future[Report] = Future()
         with self._lock:
-            self.send(ReportRequest())
+            self.send(request)
             self._reports.append(report)
         return report.result()
 

@@ -1,0 +1,122 @@
+"""Times decoding, rounds and prefill, and works out their rooflines from what the steps really read."""
+
+import math
+import random
+import time
+from contextlib import closing
+from itertools import pairwise
+
+from flashover.launch.benchmark import over_http
+from flashover.launch.benchmark.results import Figure, Hardware
+from flashover.launch.benchmark.works import Work
+from flashover.launch.engine import Engine
+from flashover.plan import roofline
+from flashover.plan.memory import Share
+from flashover.server.params import SamplingParams
+from flashover.spec.config import ExpertsConfig
+from flashover.spec.errors import EngineError
+from flashover.spec.settings import Settings
+from flashover.wire.steps import Breakdown, Trace
+
+_RUNS = 3
+_TRACED_STEPS = 16
+
+
+def measure(engine: Engine, work: Work, settings: Settings, hardware: Hardware) -> Figure:
+    """Logits that are not finite fail their request, and so raise here."""
+    census, limits = engine._frontend.census, engine.limits
+    config = census.config
+    engine._report()  # starts the counts afresh
+    if work.kind == "prefill":
+        rates = [work.prompt / _arrivals(engine, _prompts(engine, work, run), 1)[0][0] for run in range(_RUNS)]
+    else:
+        send = over_http.arrivals if work.kind == "http" else _arrivals
+        rates = steady_rates(send(engine, _prompts(engine, work), work.answer))
+    report = engine._report()
+    used = check_routing(report.expert_tokens, config.experts)
+
+    int8 = settings.dense_dtype == "int8", settings.kv_cache_dtype == "int8"
+    share = Share(census, range(config.layers), 1, report.dtype, True, {}, limits.drafts, *int8)
+    if work.kind == "prefill":
+        read: list[float] = [sum(count > 0 for count in layer) for layer in report.expert_tokens]
+        moved = roofline.step_bytes(share, 1, work.prompt, read)
+        seconds = {
+            "memory": moved * math.ceil(work.prompt / limits.step_tokens) / hardware.copy_bandwidth,
+            "products": roofline.layer_operations(config, work.prompt) / hardware.product_rate,
+        }
+        bound = max(seconds, key=seconds.__getitem__)
+        best = work.prompt / seconds[bound]
+    else:
+        read = [count / report.decode_steps for count in report.decode_experts_read]
+        context = work.prompt + work.answer // 2
+        if work.kind == "round":
+            moved = roofline.round_bytes(share, context, read, settings.draft_vocabulary)
+        else:
+            moved = roofline.step_bytes(share, work.sequences, context, read)
+        bound, best = "memory", work.sequences * hardware.copy_bandwidth / moved
+    return Figure(work, rates, best, bound, moved, used, report.peak_memory, limits)
+
+
+def break_down(engine: Engine, work: Work) -> Breakdown:
+    """Trace full decode steps, or the step in the middle of a prompt."""
+    limits = engine.limits
+    if work.kind == "prefill":
+        step = min(work.prompt, limits.step_tokens)
+        trace = Trace(decoding=False, tokens=step // 2 + 1, skip=work.prompt // step // 2, steps=1)
+        prompts, answer = _prompts(engine, work, _RUNS), 1
+    else:  # the same prompts as were timed, in case their prefill can be reused
+        trace = Trace(decoding=True, tokens=work.sequences * (limits.drafts + 1), skip=2, steps=_TRACED_STEPS)
+        prompts, answer = _prompts(engine, work), work.answer
+    engine._report(trace=trace)
+    _arrivals(engine, prompts, answer, enough=trace.skip + trace.steps + 4)
+    if (breakdown := engine._report().breakdown) is None:
+        raise EngineError(
+            "The profiler recorded no kernel. Run it under no other profiler, and where CUPTI is allowed."
+        )
+    return breakdown
+
+
+def steady_rates(arrivals: list[list[float]]) -> list[float]:
+    """The rates of consecutive runs of one sequence's steps, while every sequence is decoding."""
+    begin, end = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
+    steps = [moment for moment in arrivals[0] if begin <= moment <= end]
+    if len(steps) <= _RUNS:
+        raise EngineError("The sequences never decoded together, since their prompts were read too slowly.")
+    marks = [run * (len(steps) - 1) // _RUNS for run in range(_RUNS + 1)]
+    return [len(arrivals) * (last - first) / (steps[last] - steps[first]) for first, last in pairwise(marks)]
+
+
+def experts_in_use(tokens: list[int]) -> float:
+    """The number of equally loaded experts that would have the same entropy."""
+    total = sum(tokens)
+    return math.exp(-sum(count / total * math.log(count / total) for count in tokens if count))
+
+
+def check_routing(expert_tokens: list[list[int]], config: ExpertsConfig) -> float:
+    """Return the fewest in use in any layer. A few busy ones stay in the cache, which would flatter every figure."""
+    used = [experts_in_use(tokens) for tokens in expert_tokens]
+    if config.active < config.count and min(used) < config.active + (config.count - config.active) / 10:
+        raise EngineError(
+            f"Routing collapsed: layer {used.index(min(used))} spread its tokens over only {min(used):.1f} of "
+            f"{config.count} experts, so the figures would mean nothing. Check the weights, and try --dtype bfloat16 "
+            "if the card has it."
+        )
+    return min(used)
+
+
+def _prompts(engine: Engine, work: Work, run: int = 0) -> list[list[int]]:
+    rng = random.Random(f"{work.key} {run}")  # no prompt may begin like that of another work or run
+    return [rng.choices(range(engine.limits.vocabulary), k=work.prompt) for _ in range(work.sequences)]
+
+
+def _arrivals(engine: Engine, prompts: list[list[int]], answer: int, enough: float = math.inf) -> list[list[float]]:
+    """The seconds from sending to each step of each answer. It stops early once all have had `enough` steps."""
+    params = [SamplingParams(max_tokens=answer, ignore_eos=True, seed=seed) for seed in range(len(prompts))]
+    arrivals: list[list[float]] = [[] for _ in prompts]
+    start = time.perf_counter()
+    with closing(engine.stream(prompts, params)) as outputs:
+        for output in outputs:
+            arrivals[output.index].append(time.perf_counter() - start)
+            if min(map(len, arrivals)) >= enough:
+                break
+    return arrivals

@@ -1,0 +1,119 @@
+"""All that a run found. Sizes are bytes, and times are seconds unless their names say otherwise."""
+
+import json
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import msgspec
+
+from flashover.launch.benchmark.works import WORKS, Work
+from flashover.spec.settings import Settings
+from flashover.spec.synthetic import PREFIX
+from flashover.wire.steps import Breakdown, Limits
+
+FORMAT = 1  # of the JSON; it rises when a field goes or changes its meaning
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    dtype: str
+    copy_bandwidth: float
+    product_rate: float
+
+
+@dataclass(frozen=True)
+class Figure:
+    work: Work
+    rates: list[float]  # one for each run
+    roofline: float
+    bound: str  # "memory" or "products"
+    step_bytes: float
+    experts_in_use: float  # in the layer that spread its tokens least
+    peak_memory: int
+    limits: Limits
+
+    @property
+    def rate(self) -> float:
+        return median(self.rates)
+
+    @property
+    def share(self) -> float:
+        return self.rate / self.roofline
+
+    @property
+    def title(self) -> str:
+        drafts = self.limits.drafts
+        return f"A round with {drafts} draft{'s' * (drafts > 1)}" if drafts else self.work.title
+
+    @property
+    def unit(self) -> str:
+        return "rounds/s" if self.limits.drafts else "tokens/s"
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Prompts that arrived together while another answer streamed."""
+
+    at_once: int
+    longest_gap: float  # in any stream
+    prefill: float  # while any prompt waited for its first token
+    prefill_alone: float
+    seconds: float
+
+
+@dataclass
+class Results:
+    """The tables are by the works' keys."""
+
+    settings: Settings
+    hf_overrides: dict[str, Any] | None
+    date: str
+    versions: dict[str, str]
+    hardware: Hardware | None = None
+    figures: dict[str, Figure] = field(default_factory=dict)
+    breakdowns: dict[str, Breakdown] = field(default_factory=dict)
+    flows: dict[str, Flow] = field(default_factory=dict)
+    turn: float | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def random_weights(self) -> bool:
+        return self.settings.model.startswith(PREFIX)
+
+    @property
+    def measured(self) -> bool:
+        return bool(self.figures or self.flows or self.turn)
+
+    @property
+    def conditions(self) -> list[str]:
+        """Whatever a reader must know to compare the figures with others."""
+        settings = self.settings
+        notes = {
+            "random weights": self.random_weights,
+            "changed geometry": self.hf_overrides,
+            self.hardware.dtype if self.hardware else "": self.hardware,
+            "8-bit dense weights": settings.dense_dtype == "int8",
+            "8-bit keys": settings.kv_cache_dtype == "int8",
+            f"drafts among {settings.draft_vocabulary or 0:,} tokens": settings.draft_vocabulary,
+            "the V100's kernels": settings.kernels == "v100",
+        }
+        return [note for note, holds in notes.items() if holds]
+
+    def in_order(self) -> list[Figure]:
+        places = {work.key: place for place, work in enumerate(WORKS)}
+        return sorted(self.figures.values(), key=lambda figure: places[figure.work.key])
+
+    def of_baseline(self, figure: Figure) -> float | None:
+        baseline = self.figures.get(figure.work.baseline or "")
+        return None if baseline is None else figure.rate / baseline.rate
+
+    def to_json(self) -> str:
+        head = {"format": FORMAT, "random_weights": self.random_weights}
+        whole = head | msgspec.to_builtins(self)
+        for key, figure in self.figures.items():
+            derived = {name: getattr(figure, name) for name in ("title", "unit", "rate", "share")}
+            whole["figures"][key] = derived | {"of_baseline": self.of_baseline(figure)} | whole["figures"][key]
+        return json.dumps(whole, indent=2) + "\n"

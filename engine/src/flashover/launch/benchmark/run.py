@@ -1,0 +1,119 @@
+"""Runs works on as few engines as will hold them. One that fails or does not fit costs no other its figure."""
+
+import logging
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from flashover.launch.benchmark import rates, waits
+from flashover.launch.benchmark.results import Hardware, Results
+from flashover.launch.benchmark.works import Work
+from flashover.launch.engine import Engine
+from flashover.spec.checkpoint import open_checkpoint
+from flashover.spec.errors import FlashoverError, SettingsError
+from flashover.spec.settings import Settings
+from flashover.wire.steps import Limits
+
+log = logging.getLogger("flashover")
+
+
+class Benchmark:
+    """`save` is called whenever the results have grown."""
+
+    def __init__(
+        self, settings: Settings, hf_overrides: dict[str, Any] | None, save: Callable[[Results], None]
+    ) -> None:
+        own = next((package.version for package in metadata.distributions(name="flashover")), "not installed")
+        versions = {"flashover": own, "python": platform.python_version()}
+        self.results = Results(settings, hf_overrides, datetime.now(UTC).isoformat(timespec="seconds"), versions)
+        self._save = save
+        self._pending: dict[Work, list[Settings]] = {}  # each with the engines that it has yet to try
+
+    def run(self, works: list[Work], breakdown: bool = False) -> None:
+        results = self.results
+        census = open_checkpoint(results.settings.model, results.hf_overrides).census
+        for work in works:
+            try:
+                self._pending[work] = work.engines(census, results.settings)
+            except SettingsError as error:
+                results.left_out[work.key] = str(error)
+        while self._pending:
+            settings = self._pending[min(self._pending, key=lambda work: work.modest)][0]
+            if engine := self._start(settings):
+                with engine:
+                    self._use(engine, settings, breakdown)
+        if results.measured:
+            self._save(results)
+
+    def _start(self, settings: Settings) -> Engine | None:
+        results = self.results
+        try:
+            return Engine(**asdict(settings), hf_overrides=results.hf_overrides)
+        except FlashoverError as error:
+            too_large = isinstance(error, SettingsError) and settings != replace(results.settings, speculative_tokens=0)
+            if not too_large and not results.measured:
+                raise  # the other engines would fare no better
+            self._rule_out(settings, str(error), results.left_out if too_large else results.failures)
+            return None
+
+    def _use(self, engine: Engine, settings: Settings, breakdown: bool) -> None:
+        """The profiler stays attached once it has been used, so it comes after every timing."""
+        results, limits = self.results, engine.limits
+        # Decoding is as fast on any engine that holds it. The other works depend on the size of a step.
+        works = [
+            work
+            for work, engines in self._pending.items()
+            if work.fits(limits) and (settings in engines or work.kind in ("decode", "http"))
+        ]
+        self._pending = {work: engines for work, engines in self._pending.items() if work not in works}
+        self._rule_out(settings, _too_small(limits), results.left_out)
+        for work in works:
+            with self._attempt(work.key):
+                self._measure(engine, work)
+        for work in works:
+            if breakdown and work.key in results.figures and work.kind != "http":
+                with self._attempt(f"{work.key}, by kernel"):
+                    results.breakdowns[work.key] = rates.break_down(engine, work)
+
+    def _measure(self, engine: Engine, work: Work) -> None:
+        results = self.results
+        if results.hardware is None:
+            report = engine._report(ceilings=True)
+            results.hardware = Hardware(report.device, report.dtype, report.copy_bandwidth, report.product_rate)
+            results.versions |= report.versions
+        if work.kind == "flow":
+            results.flows[work.key] = waits.measure_flow(engine, work)
+        elif work.kind == "turn":
+            results.turn = waits.measure_turn(engine, work)
+        else:
+            results.figures[work.key] = figure = rates.measure(engine, work, results.settings, results.hardware)
+            log.info("%s: %.0f %s, %.0f%% of the roofline", work.key, figure.rate, figure.unit, 100 * figure.share)
+
+    @contextmanager
+    def _attempt(self, name: str) -> Iterator[None]:
+        log.info("Measuring %s", name)
+        try:
+            yield
+        except FlashoverError as error:
+            self.results.failures[name] = str(error)
+        if self.results.measured:
+            self._save(self.results)
+
+    def _rule_out(self, settings: Settings, reason: str, reasons: dict[str, str]) -> None:
+        for work, engines in list(self._pending.items()):
+            if settings in engines:
+                engines.remove(settings)
+            if not engines:
+                del self._pending[work]
+                reasons[work.key] = reason
+
+
+def _too_small(limits: Limits) -> str:
+    return (
+        f"It does not fit the engine's {limits.slots} sequences of {limits.max_model_len:,} tokens, with keys for "
+        f"{limits.pages * limits.page_size:,} and {limits.snapshots + limits.host_snapshots} snapshots."
+    )

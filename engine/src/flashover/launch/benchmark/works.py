@@ -1,0 +1,111 @@
+"""The workloads, and the engines that each can run on."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Literal
+
+from flashover.plan.depth import DEFAULT_DRAFTS
+from flashover.spec.census import Census
+from flashover.spec.errors import SettingsError
+from flashover.spec.settings import Settings
+from flashover.wire.steps import Limits
+
+TURN, TURNS = 200, 3  # the tokens that a turn adds, and the turns that are timed
+ONLOOKER = 4096  # tokens of the stream that runs beside a flow
+
+_K, _ANSWER = 1024, 384
+_SMALL_STEP = 2048  # tokens; the workspace that this saves holds a batch's keys
+
+
+@dataclass(frozen=True)
+class Work:
+    key: str
+    title: str
+    kind: Literal["decode", "http", "round", "prefill", "flow", "turn"]
+    sequences: int
+    prompt: int
+    answer: int = _ANSWER
+    baseline: str | None = None  # the work whose rate this one's is compared with
+    large: bool = False  # too large for the default limits of a card that the model nearly fills
+
+    @property
+    def length(self) -> int:
+        return self.prompt + self.answer
+
+    @property
+    def modest(self) -> bool:
+        """Whether it is likely to fit an engine that was started for another work."""
+        return self.kind == "decode" and self.prompt <= _K and not self.large
+
+    def at_once(self, limits: Limits) -> int:
+        """How many of a flow's prompts the engine can hold beside the onlooker."""
+        room = limits.pages - ceil(ONLOOKER / limits.page_size)
+        return max(0, min(self.sequences, limits.slots - 1, room // (ceil(self.length / limits.page_size) + 1)))
+
+    def fits(self, limits: Limits) -> bool:
+        if self.length > limits.max_model_len or (self.kind == "round") != (limits.drafts > 0):
+            return False
+        if self.kind == "flow":
+            return self.at_once(limits) > 0
+        if self.kind == "turn":
+            return limits.snapshots + limits.host_snapshots > 0
+        return self.sequences <= limits.slots and self.sequences * ceil(self.length / limits.page_size) <= limits.pages
+
+    def engines(self, census: Census, settings: Settings) -> list[Settings]:
+        """The settings to try, in order. They differ from the user's only in limits that the user left open."""
+        context = settings.max_model_len or census.config.positions
+        if self.length > context:
+            raise SettingsError(f"It needs a context of {self.length:,} tokens, and may have only {context:,}.")
+        if self.kind == "round":
+            if not census.mtp or settings.speculative_tokens == 0:
+                raise SettingsError("It needs a checkpoint with an MTP layer, and speculation left on.")
+            return [replace(settings, speculative_tokens=settings.speculative_tokens or DEFAULT_DRAFTS)]
+        usual = replace(settings, speculative_tokens=0)
+        if self.kind in ("flow", "turn"):
+            return [usual]
+        own = replace(usual, max_num_seqs=settings.max_num_seqs or self.sequences)
+        if self.sequences > (own.max_num_seqs or 0):
+            raise SettingsError(f"It needs {self.sequences} sequences, and --max-num-seqs is {own.max_num_seqs}.")
+        if self.sequences > 1:
+            step = max(_SMALL_STEP, own.max_num_seqs or 0)
+            own = replace(own, max_num_batched_tokens=settings.max_num_batched_tokens or step)
+        else:  # rounded up, so that works of nearly one length share an engine
+            length = min(context, ceil(self.length / (4 * _K)) * 4 * _K)
+            own = replace(own, max_model_len=settings.max_model_len or length)
+        return [own] if self.large or own == usual else [usual, own]
+
+
+WORKS = (
+    Work("decode-1k", "Decode, 1 sequence, 1K context", "decode", 1, _K),
+    Work("decode-64k", "Decode, 1 sequence, 64K context", "decode", 1, 64 * _K, baseline="decode-1k"),
+    Work(
+        "decode-256k", "Decode, 1 sequence, 256K context", "decode", 1, 256 * _K - _ANSWER, _ANSWER, "decode-1k", True
+    ),
+    Work("decode-8", "Decode, 8 sequences, in total", "decode", 8, _K),
+    Work("decode-32", "Decode, 32 sequences, in total", "decode", 32, _K, large=True),
+    Work("http-32", "Decode, 32 streams over HTTP", "http", 32, _K, baseline="decode-32", large=True),
+    Work("round", "A round of speculation", "round", 1, _K, baseline="decode-1k"),
+    Work("prefill-8k", "Prefill, 8K prompt", "prefill", 1, 8 * _K, 1),
+    Work("prefill-64k", "Prefill, 64K prompt", "prefill", 1, 64 * _K, 1, "prefill-8k"),
+    Work("prefill-256k", "Prefill, 256K prompt", "prefill", 1, 256 * _K - 1, 1, "prefill-8k", True),
+    Work("flow-1x64k", "1 x 64K", "flow", 1, 64 * _K, 320),
+    Work("flow-4x64k", "4 x 64K", "flow", 4, 64 * _K, 320),
+    Work("flow-8x16k", "8 x 16K", "flow", 8, 16 * _K, 320),
+    Work("turn", f"A turn that adds {TURN} tokens to a history of 64K", "turn", 1, 64 * _K, (TURNS + 1) * TURN),
+)
+_ON_REQUEST = {"prefill-256k"}  # it takes longer than all the others together
+
+
+def choose(only: str | None) -> list[Work]:
+    """`only` lists keys, or their first words, with commas between."""
+    usual = [work for work in WORKS if work.key not in _ON_REQUEST]
+    if only is None:
+        return usual
+    chosen = set()
+    for name in (word.strip().lower() for word in only.split(",")):
+        found = {work for work in WORKS if work.key == name} | {work for work in usual if work.kind == name}
+        if not found:
+            keys = ", ".join(work.key for work in WORKS)
+            raise SettingsError(f"--only has {name!r}, which is no work. Choose among {keys}, or their first words.")
+        chosen |= found
+    return [work for work in WORKS if work in chosen]

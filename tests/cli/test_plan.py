@@ -26,6 +26,8 @@ def test_each_card_gets_a_bar():
     assert "." in bars[0]
     assert "." not in bars[3]
     assert any(line.endswith("0.00 GiB pinned, 47.68 GiB in files") for line in lines)
+    assert sum("for replicated weights" in line and " sums and 1 " in line for line in lines) == 2
+    assert "with the exchanges, assuming 10 us each" in lines[-1]
 
 
 def test_a_model_that_does_not_fit_says_what_would():

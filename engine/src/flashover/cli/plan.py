@@ -64,7 +64,10 @@ def _show(found: dict[str, Any], console: Console) -> None:
             used = f"] {gib(stage['peak_memory'])} of {gib(stage['card_memory'])}"
             console.print(Text.assemble(f"  card {rank:<2} [", _bar(stage["memory"], stage["card_memory"]), used))
         legend = (Text.assemble(_LOOKS[name], f" {name} {stage['memory'][name] / 2**30:.2f}") for name in _LOOKS)
-        console.print(Text.assemble("  GiB: ", Text("  ").join(legend)), end="\n\n")
+        console.print(Text.assemble("  GiB: ", Text("  ").join(legend)))
+        if stage["exchanges"]["seconds"]:
+            console.print(f"  A token: {_token_cost(stage)}")
+        console.print()
     table, roofline = found["ple"], found["roofline"]
     lines = {
         "PLE table": f"{gib(table['device'])} on cards, {gib(table['pinned'])} pinned, {gib(table['file'])} in files",
@@ -74,8 +77,22 @@ def _show(found: dict[str, Any], console: Console) -> None:
         "Roofline": f"{roofline['decode']:,.0f} tokens/s decoding one sequence, {roofline['prefill']:,.0f} reading "
         f"prompts of {PROMPT:,}. Real speeds are lower.",
     }
+    if (estimate := found["estimate"])["exchange_seconds"]:
+        assumed = found["assumed"]
+        lines["Estimate"] = (
+            f"{estimate['decode']:,.0f} tokens/s decoding with the exchanges, assuming {assumed['latency'] * 1e6:g} us "
+            f"each, {assumed['hop_latency'] * 1e6:g} us a hop and {assumed['bandwidth'] / 1e9:g} GB/s between cards"
+        )
     for name, line in lines.items():
         console.print(f"{name:<12} {line}")
+
+
+def _token_cost(stage: dict[str, Any]) -> str:
+    exchanges = stage["exchanges"]
+    counts = {name: exchanges[f"{name}s"] for name in ("sum", "gather", "hop")}
+    listed = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+    replicated = f", {gib(stage['replicated_bytes'])} of it for replicated weights" * (len(stage["ranks"]) > 1)
+    return f"a card reads {gib(stage['decode_bytes'])}{replicated}; {listed}, {exchanges['seconds'] * 1e3:.2f} ms"
 
 
 def _bar(memory: dict[str, int], whole: int) -> Text:

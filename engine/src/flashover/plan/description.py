@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from flashover.plan import roofline, snapshots, tiers
+from flashover.plan import exchanges, roofline, snapshots, tiers
 from flashover.plan.layout import Machine, Plan
 from flashover.plan.planner import share_of, with_speeds
 from flashover.spec.cards import CardType
@@ -37,8 +37,8 @@ def expected_machines(cards: Sequence[CardType], host_memory: int | None) -> lis
 
 
 def describe(census: Census, machines: Sequence[Machine], settings: Settings, plan: Plan) -> dict[str, Any]:
-    """Sizes are bytes, and rates are tokens a second. Time spent between cards is left out."""
-    stages, shares, decode, prefill, capacity = [], [], [], [], plan.capacity
+    """Sizes are bytes, and rates are tokens a second. The roofline leaves out the time between cards."""
+    stages, shares, decode, prefill, between, capacity = [], [], [], [], 0.0, plan.capacity
     settings = replace(settings, speculative_tokens=capacity.drafts)
     for stage in plan.stages:
         machine = with_speeds(machines[stage.ranks[0]])
@@ -49,6 +49,8 @@ def describe(census: Census, machines: Sequence[Machine], settings: Settings, pl
         plain = replace(share, drafts=0)
         decode.append(roofline.decode_bytes(plain) / machine.bandwidth)
         prefill.append(roofline.layer_operations(plain.config, PROMPT, share.width) / machine.products)
+        exchanged = exchanges.decode_exchanges(plain)
+        between += exchanged["seconds"]
         stages.append(
             {
                 "first_layer": stage.first_layer,
@@ -59,6 +61,9 @@ def describe(census: Census, machines: Sequence[Machine], settings: Settings, pl
                 "card_memory": machine.total,
                 "peak_memory": sum(memory.values()),
                 "memory": memory,
+                "decode_bytes": round(roofline.decode_bytes(plain)),
+                "replicated_bytes": plain.dense_bytes - replace(plain, width=1).dense_bytes // plain.width,
+                "exchanges": exchanged,
             }
         )
     table = {
@@ -81,4 +86,10 @@ def describe(census: Census, machines: Sequence[Machine], settings: Settings, pl
         "speculative_tokens": capacity.drafts,
         "snapshots": {"device": capacity.snapshots, "host": capacity.host_snapshots},
         "roofline": {"decode": 1 / sum(decode), "prefill": PROMPT / max(prefill)},
+        "estimate": {"decode": 1 / (sum(decode) + between), "exchange_seconds": between},
+        "assumed": {
+            "latency": exchanges.LATENCY,
+            "hop_latency": exchanges.HOP_LATENCY,
+            "bandwidth": exchanges.BANDWIDTH,
+        },
     }

@@ -55,6 +55,7 @@ def main(rank, job):
         place = Place(rank, store=f"file://{job['folder']}/store{index}", folder=f"{job['folder']}/{index}")
         driver = Driver(model, plan=make_plan(model, job["stages"], job["dtype"]), place=place, device=job["device"])
         result = run(driver) | {"graphs": len(driver.runner.lane.graphs) > 0}
+        result["sums"] = driver.runner.sums_summary
         if job["report"]:
             result["routed"] = list(map(sum, driver.runner.report().expert_tokens))
         print("result", json.dumps(result), flush=True)

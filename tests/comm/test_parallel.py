@@ -1,14 +1,9 @@
 """Stages and ranks against transformers, each rank in its own process."""
 
-import json
-import os
-import subprocess
-import sys
-import time
-
 import pytest
 import torch
 
+from tests.comm.processes import run_processes
 from tests.comm.rank import ANSWER, PROMPTS
 from tests.oracle import random_model
 from tests.quantise import write_checkpoint
@@ -43,32 +38,14 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.fixture
-def run_ranks(pytestconfig, tmp_path_factory, checkpoints):
+def run_ranks(tmp_path_factory, checkpoints):
     def run(stages, names, dtype="float32", device="cpu", report=False):
         """`stages` lists (layers, width). Return each model's results, by rank."""
         folder, models = tmp_path_factory.mktemp("r"), [str(checkpoints[name][0]) for name in names]
         for index in range(len(models)):
             (folder / str(index)).mkdir()
         job = {"stages": stages, "models": models, "dtype": dtype, "device": device, "report": report}
-        job, ranks = json.dumps(job | {"folder": str(folder)}), range(sum(width for _, width in stages))
-        processes = []
-        try:
-            for rank in ranks:
-                with open(folder / f"log{rank}", "w") as log:
-                    command = [sys.executable, "-m", "tests.comm.rank", str(rank), job]
-                    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-                    processes.append(
-                        subprocess.Popen(command, cwd=pytestconfig.rootpath, env=environment, stdout=log, stderr=log)
-                    )
-            while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
-                time.sleep(0.1)
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-        logs = [(folder / f"log{rank}").read_text() for rank in ranks]
-        assert not any(statuses), "\n".join(log[-2000:] for log in logs)
-        results = [[json.loads(line[7:]) for line in log.splitlines() if line.startswith("result ")] for log in logs]
+        results = run_processes("rank", sum(width for _, width in stages), job, folder)
         return dict(zip(names, zip(*results, strict=True), strict=True))
 
     return run
@@ -118,4 +95,5 @@ def test_a_stages_ranks_hold_the_same_bits_in_float16(run_ranks, device):
 def test_tp2_with_pp2_over_nccl_and_graphs(run_ranks, checkpoints):
     results = run_ranks([(2, 2), (2, 2)], ["nvfp4"], device="cuda:0")["nvfp4"]
     assert all(result["graphs"] for result in results)
+    assert all("us by peer memory" in result["sums"] for result in results), results[0]["sums"]
     assert_the_oracles_answers(checkpoints["nvfp4"][1], results[0])

@@ -56,16 +56,21 @@ def _plain(architecture: str) -> str:
     return architecture.lower().replace("_", "")
 
 
+def compiling_card(architecture: str) -> Card:
+    return replace(
+        card_for(architecture), instead=lambda kernel, *given, **options: kernel.warmup(*given, grid=(1,), **options)
+    )
+
+
 def compiling_kernels(
     architecture: str, census: Census, cache: CompileCache, settings: Settings | None = None
 ) -> Kernels:
     """From here on, this process's Triton serves only this architecture, and can launch nothing."""
-    card, name = card_for(architecture), _plain(architecture)
+    card, name = compiling_card(architecture), _plain(architecture)
     if triton.knobs.runtime.interpret:
         raise SettingsError("Triton compiles nothing while TRITON_INTERPRET is set. Unset it.")
     check_geometry(census)
     keep_triton_in(cache)
-    card = replace(card, instead=lambda kernel, *given, **options: kernel.warmup(*given, grid=(1,), **options))
     triton.runtime.driver.set_active(_Absent(GPUTarget("cuda", card.sm, 32) if card.sm else GPUTarget("hip", name, 64)))
     if not takes_v100_kernels(card, settings):
         return triton_kernels(card)

@@ -15,6 +15,7 @@ from flashover.plan.capacity import largest_capacity
 from flashover.plan.layout import Capacity, Machine, Plan, StagePlan, TableSplit, why_not_shard
 from flashover.plan.planner import choose_dtype, drafts_to_try
 from flashover.runner.lanes import Lanes, Progress
+from flashover.runner.sums import SmallSums
 from flashover.spec.census import Census
 from flashover.spec.compile_cache import CompileCache
 from flashover.spec.errors import SettingsError
@@ -44,14 +45,21 @@ def compile_ahead(census: Census, architecture: str, settings: Settings, progres
     runs.append((widths[0], census.ple_tables))  # rows in files take other kernels, the same at every width
     for done, (width, in_files) in enumerate(runs):
         progress(f"Compiling for {architecture}", done, len(runs))
-        rehearse(census, kernels, dtype, width, capacity, in_files)
+        rehearse(census, kernels, dtype, width, capacity, in_files, settings)
+        rehearse_sums(architecture, census.config.hidden, dtype, width)
     progress(f"Compiling for {architecture}", len(runs), len(runs))
     return cache
 
 
+def rehearse_sums(architecture: str, hidden: int, dtype: str, width: int) -> None:
+    if width > 1 and (card := ahead.compiling_card(architecture)).sm:
+        SmallSums(Group(0, width), card, hidden, getattr(torch, dtype), ahead.META).compile()
+
+
 def rehearse(
-    census: Census, kernels: Kernels, dtype: str, width: int, capacity: Capacity, in_files: Container[int]
-) -> Lanes:
+    census: Census, kernels: Kernels, dtype: str, width: int, capacity: Capacity, in_files: Container[int],
+    settings: Settings,
+) -> Lanes:  # fmt: skip
     """Warm up the first rank of one stage that holds every layer. Other stages need none but its kernels.
 
     `in_files` names the layers whose PLE rows come through the worker.
@@ -59,7 +67,8 @@ def rehearse(
     layers = census.config.layers
     splits = {layer: TableSplit(0, 0, int(layer in in_files)) for layer in census.ple_tables}
     tables = ahead.shape_tables(census, Plan((StagePlan(0, layers, (0,), dtype),), capacity, splits))
-    loader = Loader(census, ahead.ShapeWeights(census), getattr(torch, dtype), kernels, tables, _Unconnected(0, width))
+    source, group = ahead.ShapeWeights(census), _Unconnected(0, width)
+    loader = Loader(census, source, getattr(torch, dtype), kernels, tables, group, settings)
     lanes = Lanes(Stage(loader, range(layers), capacity, lambda *_: None), capacity, ahead.META)
     lanes.warm_up(lambda *_: None)
     return lanes

@@ -14,6 +14,7 @@ FORMATS = {
     "block fp8": Format("fp8", (128, 128)),
     "small-block fp8": Format("fp8", (16, 16)),
     "nvfp4": NVFP4,
+    "int4 by 16": Format("int4", (1, 16)),
     "int4 by 32": Format("int4", (1, 32)),
     "int4 by 128": Format("int4", (1, 128)),
 }
@@ -96,7 +97,13 @@ def test_sizes_that_fill_no_tile(either_set, form):
     compare(either_set, torch.float16, FORMATS[form], 5, 160, replace(CONFIG.experts, count=3, active=2, width=96))
 
 
-@pytest.mark.parametrize("form", ["nvfp4", "int4 by 32", "block fp8"])
+@pytest.mark.parametrize("group", [32, 128, 192])
+def test_rows_with_several_words_of_zeros(either_set, group):
+    config = replace(CONFIG.experts, count=1, active=1, width=32)
+    compare(either_set, torch.float16, Format("int4", (1, group)), 1, 11 * group, config)
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "int4 by 32", "int4 by 128", "block fp8"])
 def test_experts_stay_packed_at_the_size_that_the_plan_counts(kernels, form):
     config = replace(CONFIG, hidden=256, experts=replace(CONFIG.experts, width=128))
     stacks = (random_stack(FORMATS[form], *shape, torch.float16) for shape in ((2, 128, 256), (1, 256, 128)))

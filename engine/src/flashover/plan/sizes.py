@@ -139,10 +139,11 @@ def in_units(count: int) -> str:
 
 
 def _matrix_bytes(form: Format, rows: int, columns: int, itemsize: int) -> int:
-    scales = ceil(rows / form.block[0]) * ceil(columns / form.block[1])
+    groups = ceil(columns / form.block[1])
+    scales = ceil(rows / form.block[0]) * groups
     return {
         "dense": rows * columns * itemsize,
         "fp8": rows * columns + 4 * scales,
         "nvfp4": rows * columns // 2 + scales + 4,
-        "int4": rows * columns // 2 + (itemsize + 1) * scales,
+        "int4": rows * columns // 2 + 4 * rows * (ceil(groups * itemsize / 4) + ceil(groups / 8)),  # whole words
     }[form.kind]

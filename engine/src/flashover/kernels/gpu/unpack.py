@@ -2,10 +2,11 @@
 
 Four-bit codes are int16 words, [count, out, in / 4]. In each run of 64 columns, nibble j of word i is column
 16 j + i. One shift and mask of a tile's words then gives 16 whole columns with one scale, already in the registers
-where the tensor cores want them. Scales are transposed, so that a tile reads neighbouring ones:
+where the tensor cores want them. A row's scales and zeros are packed in int32 words, the least that a card copies in
+the background, and are transposed, [count, words, out], so that a tile reads neighbouring ones:
 
-    nvfp4  int32 [count, in / 64, out], the four e4m3 scales of a run
-    int4   scales in the activations' type, and uint8 zeros, both [count, in / group, out]
+    nvfp4  a word has the four e4m3 scales of a run
+    int4   a word has the scales of two groups in the activations' type, or of one in float32, or the zeros of eight
 
 Columns are padded with zeros to whole runs. Dense and FP8 weights keep the layout of `Packed`.
 """
@@ -34,10 +35,17 @@ def arrange_experts(packed: Packed, dtype: torch.dtype) -> Packed:
     even, odd = (first & 15) | (second << 4), (first >> 4) | (second & 240)
     words = torch.stack((even.mT, odd.mT), -2).flatten(2).view(torch.int16)
     groups = triton.cdiv(runs * RUN, packed.format.block[1])
-    scales = _widen(packed.scales, groups)
     if packed.zeros is None:
-        return Packed(packed.format, words, scales.contiguous().view(torch.int32).mT.contiguous(), None, packed.factor)
-    return Packed(packed.format, words, scales.mT.to(dtype).contiguous(), _widen(packed.zeros, groups).mT.contiguous())
+        return Packed(packed.format, words, _in_words(packed.scales, groups), None, packed.factor)
+    zeros = _widen(packed.zeros, groups + groups % 2)
+    zeros = _in_words(zeros[..., ::2] | zeros[..., 1::2] << 4, zeros.shape[2] // 2)
+    return Packed(packed.format, words, _in_words(packed.scales.to(dtype), groups), zeros)
+
+
+def _in_words(x: Tensor, least: int) -> Tensor:
+    each = 4 // x.itemsize
+    rows = _widen(x, triton.cdiv(least, each) * each)
+    return rows.flatten().view(torch.int32).view(*x.shape[:2], -1).mT.contiguous()
 
 
 def _widen(x: Tensor, columns: int) -> Tensor:
@@ -102,10 +110,27 @@ def _nvfp4_columns(CARD: constexpr, words: Val, scales: Val, NIBBLE: constexpr, 
 
 
 @triton.jit
+def _group_field(
+    packed: Ptr, matrix: Val, row: Val, run: Val, NIBBLE: constexpr, BITS: constexpr, WIDE: constexpr, N: constexpr,
+    RUNS: constexpr,
+) -> Val:  # fmt: skip
+    """Return words whose low BITS are a scale or a zero. The compiler makes one load for nibbles that share a word."""
+    covered: constexpr = 32 // BITS * WIDE
+    column = 64 * run.to(tl.uint32)  # dividing a signed one takes several instructions
+    word = matrix[:, None] * triton.cdiv(64 * RUNS, covered) + (column // covered).to(tl.int32) + 16 * NIBBLE // covered
+    shift = (column + 16 * NIBBLE) % covered // WIDE * BITS
+    return tl.load(packed + word * N + row[:, None]) >> shift.to(tl.int32)
+
+
+@triton.jit
 def _int4_columns(
-    CARD: constexpr, words: Val, scales: Ptr, zeros: Ptr, groups: Val, NIBBLE: constexpr, DTYPE: constexpr
-) -> Val:
-    scale, zero = tl.load(scales + groups)[:, :, None], tl.load(zeros + groups).to(tl.int16)[:, :, None]
+    CARD: constexpr, words: Val, scales: Ptr, zeros: Ptr, matrix: Val, row: Val, run: Val, NIBBLE: constexpr,
+    WIDE: constexpr, N: constexpr, RUNS: constexpr, DTYPE: constexpr,
+) -> Val:  # fmt: skip
+    bits: constexpr = 32 if DTYPE == tl.float32 else 16
+    scale = _group_field(scales, matrix, row, run, NIBBLE, bits, WIDE, N, RUNS)
+    scale = scale.to(tl.int16 if bits == 16 else tl.int32).to(DTYPE, bitcast=True)[:, :, None]
+    zero = (_group_field(zeros, matrix, row, run, NIBBLE, 4, WIDE, N, RUNS) & 15).to(tl.int16)[:, :, None]
     if CARD.ptx and DTYPE != tl.float32:
         values = tl.inline_asm_elementwise(
             _int4_assembly(DTYPE, NIBBLE), "=r,r,r,r", [words, scale, zero], DTYPE.value, True, 2
@@ -149,11 +174,10 @@ def load_weights(
             a, b = _nvfp4_columns(CARD, words, four, 0, DTYPE), _nvfp4_columns(CARD, words, four, 1, DTYPE)
             c, d = _nvfp4_columns(CARD, words, four, 2, DTYPE), _nvfp4_columns(CARD, words, four, 3, DTYPE)
         else:
-            groups = (matrix[:, None] * triton.cdiv(64 * runs, wide) + 64 * run // wide) * N + row[:, None]
-            a = _int4_columns(CARD, words, scales, zeros, groups, 0, DTYPE)
-            b = _int4_columns(CARD, words, scales, zeros, groups + 16 // wide * N, 1, DTYPE)
-            c = _int4_columns(CARD, words, scales, zeros, groups + 32 // wide * N, 2, DTYPE)
-            d = _int4_columns(CARD, words, scales, zeros, groups + 48 // wide * N, 3, DTYPE)
+            a = _int4_columns(CARD, words, scales, zeros, matrix, row, run, 0, wide, N, runs, DTYPE)
+            b = _int4_columns(CARD, words, scales, zeros, matrix, row, run, 1, wide, N, runs, DTYPE)
+            c = _int4_columns(CARD, words, scales, zeros, matrix, row, run, 2, wide, N, runs, DTYPE)
+            d = _int4_columns(CARD, words, scales, zeros, matrix, row, run, 3, wide, N, runs, DTYPE)
         weights = tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), (0, 1, 4, 3, 2))
         weights = tl.reshape(weights, (row.shape[0], DEPTH))
     return weights

@@ -49,6 +49,7 @@ def _product(
     constants: dict[str, Constant] = {
         "FORMAT": number, "Code": code, "Scale": scale, "BLOCK_ROWS": block_rows, "BLOCK_COLUMNS": block_columns,
         "N": width, "K": columns, "ACTIVE": active, "GATED": gated, "Out": "half" if gated else "float",
+        "Word": "u32" if scale == "half" else scale,
     }  # fmt: skip
     pairs, first, last = tokens * active, (x, out, *weights.tensors(), routing.weights), (tokens, held.start, len(held))
     if routing.members is None:

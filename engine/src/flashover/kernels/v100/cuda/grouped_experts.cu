@@ -52,11 +52,11 @@ INLINE void count_groups(int* ends, const int* counts, int held) {
   UNROLLED(i, SHARE) ends[lane() * SHARE + i] = through - total + own[i];
 }
 
-KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, const Scale* scales, const u8* zeros,
+KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, const Word* scales, const u32* zeros,
                        const float* factor, const float* __restrict__ weights, const int* __restrict__ counts,
                        const int* __restrict__ members, int tokens, int first_held, int held) {
   Memory& memory = shared<Memory>();
-  const Stack stack = {codes, scales, zeros, factor};
+  const Stack stack = {codes, (const Scale*)scales, zeros, factor};
   if (warp() == 0) count_groups(memory.ends, counts + first_held, held);
   __syncthreads();
 

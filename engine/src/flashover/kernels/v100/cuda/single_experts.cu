@@ -10,10 +10,10 @@ struct Memory {
   float sums[WARPS][16];
 };
 
-KERNEL single_experts(const half* __restrict__ x, Out* out, const Code* codes, const Scale* scales, const u8* zeros,
+KERNEL single_experts(const half* __restrict__ x, Out* out, const Code* codes, const Word* scales, const u32* zeros,
                       const float* factor, const float* __restrict__ weights, const int* __restrict__ experts,
                       int tokens, int first_held, int held) {
-  const Stack stack = {codes, scales, zeros, factor};
+  const Stack stack = {codes, (const Scale*)scales, zeros, factor};
   const int pair = blockIdx.y, expert = load(experts + pair) - first_held, first_row = blockIdx.x * OUTPUTS;
   const bool writes = thread() < OUTPUTS && first_row + thread() < N;
   x += (GATED ? pair / ACTIVE : pair) * K;

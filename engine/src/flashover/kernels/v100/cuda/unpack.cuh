@@ -11,7 +11,7 @@ constexpr float HEADROOM = 16;
 struct Stack {
   const Code* __restrict__ codes;
   const Scale* __restrict__ scales;
-  const u8* __restrict__ zeros;
+  const u32* __restrict__ zeros;
   const float* __restrict__ factor;
 
   // What the unpacked values fall short by. NVFP4's scales cannot take all of the exponent's bias.
@@ -39,6 +39,12 @@ INLINE u32 unpack_pair(Vector codes, half scale, u8 zero, int j, int i) {
   return multiply2(subtract2(two, (zero | 0x6400) * 0x10001), scale.bits * 0x10001u);
 }
 
+// Where one of a row's `count` scales, or pairs of zeros, lies.
+template <class T> INLINE const T* in_words(const void* words, int count, i64 matrix, int row, u32 which) {
+  constexpr int EACH = 4 / sizeof(T);
+  return (const T*)((const u32*)words + matrix * (ceiling(count, EACH) * N) + (which / EACH * N + row)) + which % EACH;
+}
+
 // One of the two sides of a run of 64 columns in one row: four Vectors, still packed.
 // Columns past the end repeat earlier ones, since they only meet inputs of zero.
 struct Unit {
@@ -46,7 +52,8 @@ struct Unit {
   static constexpr int GROUPS = FORMAT == FP8 ? 2 : FORMAT == INT4 ? ceiling(64, BLOCK_COLUMNS) : 1;
   Vector codes[LOADS];
   Scale scales[GROUPS];
-  u8 zeros[GROUPS] = {};
+  u8 zeros = 0, later_zeros = 0;  // two to a byte
+  int odd = 0;                    // whether the first group's is in the high nibble
 
   static INLINE int column(int side, int j) {
     return FORMAT == FP8 ? j / 2 * 32 + side * 16 + j % 2 * 8 : 16 * j + 8 * side;
@@ -64,12 +71,14 @@ struct Unit {
         }
       }
     } else {
-      constexpr int COVERED = FORMAT == NVFP4 ? 64 : BLOCK_COLUMNS;
       codes[0] = load_vector(stack.codes + (matrix * N + row) * (16 * RUNS) + (16 * run + 8 * side));
-      UNROLLED(i, GROUPS) {
-        const i64 place = matrix * (ceiling(64 * RUNS, COVERED) * N) + ((64 * run / COVERED + i) * N + row);
-        scales[i] = load(stack.scales + place);
-        if constexpr (FORMAT == INT4) zeros[i] = load(stack.zeros + place);
+      constexpr int COVERED = FORMAT == NVFP4 ? 64 : BLOCK_COLUMNS, ALL = ceiling(64 * RUNS, COVERED);
+      const u32 group = u32(64 * run) / COVERED;
+      UNROLLED(i, GROUPS) scales[i] = load(in_words<Scale>(stack.scales, ALL, matrix, row, group + i));
+      if constexpr (FORMAT == INT4) {
+        zeros = load(in_words<u8>(stack.zeros, ceiling(ALL, 2), matrix, row, group / 2));
+        if (GROUPS == 4) later_zeros = load(in_words<u8>(stack.zeros, ceiling(ALL, 2), matrix, row, group / 2 + 1));
+        odd = group % 2;
       }
     }
   }
@@ -78,7 +87,9 @@ struct Unit {
     Vector out = codes[j * LOADS / 4];
     if constexpr (FORMAT != DENSE) {
       const Vector packed = out;
-      UNROLLED(i, 4) out.words[i] = unpack_pair(packed, scales[j * GROUPS / 4], zeros[j * GROUPS / 4], j, i);
+      const int group = j * GROUPS / 4;
+      const u8 zero = (group < 2 ? zeros : later_zeros) >> 4 * (GROUPS == 1 ? odd : group % 2) & 15;
+      UNROLLED(i, 4) out.words[i] = unpack_pair(packed, scales[group], zero, j, i);
     }
     return out;
   }

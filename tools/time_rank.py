@@ -53,12 +53,12 @@ def main() -> None:
         parser.error("give from 1 to 64 sequences")
     with only_rank_0():
         driver, share = start(options)
-        first = driver.runner.report(ceilings=True)
-        print(f"Rank 0 of {WIDTH} on {first.device}, which copies {first.copy_bandwidth / 1e9:,.0f} GB/s")
+        card, bandwidth = machine.device_name(driver.runner.device), driver.runner.report(ceilings=True).copy_bandwidth
+        print(f"Rank 0 of {WIDTH} on {card}, which copies {bandwidth / 1e9:,.0f} GB/s")
         print("".join(f"{title:>12}" for title in ("Sequences", "ms a step", "Roofline", "Share", "GB", "Experts")))
         for count in options.sequences:
             step = measure(driver, share, count)
-            best = step.bytes / first.copy_bandwidth
+            best = step.bytes / bandwidth
             figures = f"{1e3 * step.seconds:>12.3f}{1e3 * best:>12.3f}{best / step.seconds:>12.1%}"
             print(f"{count:>12}{figures}{step.bytes / 1e9:>12.2f}{step.experts:>12.2f}", flush=True)
         for count in options.sequences if options.breakdown else ():

@@ -15,9 +15,10 @@ def only_rank_0():
         return open_tables(checkpoint, source, replace(plan, stages=(replace(plan.stages[0], ranks=(0,)),)), *rest)
 
     collectives = dict.fromkeys(("init_process_group", "new_group", "all_reduce"), lambda *_, **__: None)
-    collectives["all_gather"] = lambda pieces, own, _: [piece.copy_(own) for piece in pieces]
     with (
         mock.patch.multiple("torch.distributed", **collectives),
+        mock.patch("flashover.comm.group._gather", lambda out, own, _: out.copy_(own)),
+        mock.patch.object(runner.Runner, "_choose_sums"),
         mock.patch.object(runner, "open_tables", open_alone),
         mock.patch("flashover.comm.world._interface", return_value=None),
     ):

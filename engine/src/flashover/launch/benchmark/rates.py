@@ -48,12 +48,12 @@ def measure(engine: Engine, work: Work, settings: Settings, hardware: Hardware) 
         best = work.prompt / seconds[bound]
     else:
         read = [count / report.decode_steps for count in report.decode_experts_read]
-        context = work.prompt + work.answer // 2
+        rows, context = work.rows(limits), work.prompt + work.answer // 2
         if work.kind == "round":
             moved = roofline.round_bytes(share, context, read, settings.draft_vocabulary)
         else:
-            moved = roofline.step_bytes(share, work.sequences, context, read)
-        bound, best = "memory", work.sequences * hardware.copy_bandwidth / moved
+            moved = roofline.step_bytes(share, rows, context, read)
+        bound, best = "memory", rows * hardware.copy_bandwidth / moved
     return Figure(work, rates, best, bound, moved, used, report.peak_memory, limits)
 
 
@@ -65,7 +65,7 @@ def break_down(engine: Engine, work: Work) -> Breakdown:
         trace = Trace(decoding=False, tokens=step // 2 + 1, skip=work.prompt // step // 2, steps=1)
         prompts, answer = _prompts(engine, work, _RUNS), 1
     else:  # the same prompts as were timed, in case their prefill can be reused
-        trace = Trace(decoding=True, tokens=work.sequences * (limits.drafts + 1), skip=2, steps=_TRACED_STEPS)
+        trace = Trace(decoding=True, tokens=work.rows(limits) * (limits.drafts + 1), skip=2, steps=_TRACED_STEPS)
         prompts, answer = _prompts(engine, work), work.answer
     engine._report(trace=trace)
     _arrivals(engine, prompts, answer, enough=trace.skip + trace.steps + 4)

@@ -37,6 +37,10 @@ class Work:
         """Whether it is likely to fit an engine that was started for another work."""
         return self.kind == "decode" and self.prompt <= _K and not self.large
 
+    def rows(self, limits: Limits) -> int:
+        """The sequences in a full decode step. A pipeline deals them into a batch for each stage."""
+        return ceil(self.sequences / limits.stages)
+
     def at_once(self, limits: Limits) -> int:
         """How many of a flow's prompts the engine can hold beside the onlooker."""
         room = limits.pages - ceil(ONLOOKER / limits.page_size)

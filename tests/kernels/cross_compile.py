@@ -1,8 +1,8 @@
 """Takes the real runner through its warm-up without a GPU. It is a program, since Triton settles on import whether it
 interprets.
 
-    cross_compile.py fill ARCH FOLDER DTYPE FORMATS WIDTH...    compile into a cache, and print the counts of kernels
-    cross_compile.py surprise ARCH FOLDER DTYPE FORMATS DRAFTS  print what random steps need and the warm-up missed
+    cross_compile.py fill ARCH FOLDER DTYPE FORMATS WIDTH...           compile into a cache, and print the counts
+    cross_compile.py surprise ARCH FOLDER DTYPE FORMATS DRAFTS [int8]  print the kernels that the warm-up missed
 
 FORMATS is `demo`, or those of the real geometry's experts, such as `nvfp4,fp8`.
 """
@@ -14,6 +14,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from triton.runtime.jit import JITFunction
 
 from flashover.kernels.ahead import META, compiling_kernels
@@ -25,6 +26,7 @@ from flashover.spec.settings import Settings
 from flashover.wire.steps import Row
 
 LAYERS = {"num_hidden_layers": 4, "ple_layer_ids": [1, 2]}
+SAVINGS = {"dense_dtype": "int8", "kv_cache_dtype": "int8", "draft_vocabulary": 512}
 
 
 def model_of(formats):
@@ -37,10 +39,11 @@ def model_of(formats):
     return replace(each[0], census=replace(each[0].census, experts=experts, ple_tables=tables))
 
 
-def warmed_up(checkpoint, kernels, dtype, width=1, slots=16, drafts=4):
+def warmed_up(checkpoint, kernels, dtype, width=1, slots=16, drafts=4, **more):
     """Return the lanes of a stage's first rank. Its first PLE table is read through the worker."""
-    capacity = largest_capacity(checkpoint.config, Settings(max_num_seqs=slots, speculative_tokens=drafts))
-    return rehearse(checkpoint.census, kernels, dtype, width, capacity, {min(checkpoint.census.ple_tables)})
+    settings = Settings(max_num_seqs=slots, speculative_tokens=drafts, **more)
+    capacity = largest_capacity(checkpoint.config, settings)
+    return rehearse(checkpoint.census, kernels, dtype, width, capacity, {min(checkpoint.census.ple_tables)}, settings)
 
 
 def streams_of(lanes, tokens):
@@ -52,17 +55,38 @@ def fill(architecture, folder, dtype, formats, *widths):
     kernels = compiling_kernels(architecture, checkpoint.census, cache)
     for width in widths:
         warmed_up(checkpoint, kernels, dtype, int(width))
+    warmed_up(checkpoint, kernels, dtype, int(widths[0]), **SAVINGS)
     return {"compiled": cache.compiled, "reused": cache.reused}
 
 
-def surprise(architecture, folder, dtype, formats, drafts):
+class HostTensors(TorchFunctionMode):
+    """Notes the calls that copy from the host, which a graph cannot capture. Reading back fails on meta by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_function__(self, call, types, args=(), kwargs=None):
+        result, name = call(*args, **(kwargs or {})), call.__name__
+        index = args[1] if name in ("__getitem__", "__setitem__") else ()
+        if (
+            name in ("tensor", "new_tensor", "as_tensor")
+            or any(isinstance(each, list) for each in (index if isinstance(index, tuple) else [index]))
+            or (name == "__setitem__" and not isinstance(args[2], torch.Tensor))
+            or any(isinstance(each, torch.Tensor) and not each.is_meta for each in (*args, result))
+        ):
+            self.found.add(name)
+        return result
+
+
+def surprise(architecture, folder, dtype, formats, drafts, savings=""):
     """Triton itself decides what is a new kernel, and only the compiling is left out."""
     checkpoint, wanted, rng = model_of(formats), set(), random.Random(0)
     mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: wanted.add((kernel.__name__, key))).start()
     if architecture.startswith("sm7"):
         mock.patch("flashover.kernels.v100.nvrtc.Compiler.binary", lambda _, program: wanted.add(program)).start()
     kernels = compiling_kernels(architecture, checkpoint.census, CompileCache(folder))
-    lanes = warmed_up(checkpoint, kernels, dtype, slots=4, drafts=int(drafts))
+    lanes = warmed_up(checkpoint, kernels, dtype, slots=4, drafts=int(drafts), **(SAVINGS if savings else {}))
     known, limits = set(wanted), largest_capacity(checkpoint.config, Settings())
     for tokens in [*range(1, 19), *(int(limits.step_tokens ** rng.uniform(0.3, 1)) for _ in range(30))]:
         cuts = sorted(rng.sample(range(1, tokens), rng.randrange(min(tokens, 4))))
@@ -71,7 +95,10 @@ def surprise(architecture, folder, dtype, formats, drafts):
         longest = limits.page_size * int((limits.max_model_len // limits.page_size) ** rng.random())
         lanes.prefill.run(rows, streams_of(lanes, 0), longest)
         lanes.stage.logits(streams_of(lanes, 100)[rng.randrange(36) :][: min(tokens, 64)])  # as in scoring a prompt
-    return {"known": len(known), "missed": sorted(map(str, wanted - known))}
+    with HostTensors() as on_host:
+        for work, *shape in lanes.decode.works():
+            work(*shape)
+    return {"known": len(known), "missed": sorted(map(str, wanted - known)), "on_host": sorted(on_host.found)}
 
 
 if __name__ == "__main__":

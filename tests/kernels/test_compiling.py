@@ -31,6 +31,7 @@ FILLS = {  # the type, the experts' formats, and the tensor-parallel widths
 }
 ON_TENSOR_CORES = {"dense", "mix", "grouped_experts", "attend", "score", "within_chunks", "across_chunks"}
 REPLACED = {"_mix", "_grouped", "_attend", "_score", "_within_chunks", "_across_chunks", "_step", "_try"}
+SUMS = {"_add_parts", "_sum_with_peers"}  # tests/comm compiles these
 
 
 def cross_compile(job, architecture, *arguments):
@@ -84,7 +85,7 @@ def dump(entry, flag, folder):
 
 def triton_kernel_names():
     sources = (path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
-    return {name for text in sources for name in re.findall(r"launch\(\s*(_\w+)", text)}
+    return {name for text in sources for name in re.findall(r"launch\(\s*(_\w+)", text)} - SUMS
 
 
 @pytest.mark.parametrize("architecture", ["sm70", "sm75"])
@@ -131,10 +132,15 @@ def test_a_second_process_compiles_only_what_is_damaged(filled):
 
 
 @pytest.mark.parametrize(
-    "architecture, kind, formats, drafts",
-    [("sm70", "float16", ALL, 4), ("sm90", "bfloat16", "nvfp4", 0), ("gfx942", "bfloat16", "demo", 2)],
+    "architecture, kind, formats, drafts, savings",
+    [
+        ("sm70", "float16", ALL, 4, ""),
+        ("sm90", "bfloat16", "nvfp4", 0, ""),
+        ("sm90", "bfloat16", "nvfp4", 4, "int8"),
+        ("gfx942", "bfloat16", "demo", 2, ""),
+    ],
 )
-def test_no_step_needs_a_kernel_that_the_warm_up_missed(architecture, kind, formats, drafts, tmp_path):
-    found = cross_compile("surprise", architecture, tmp_path, kind, formats, drafts)
-    assert found["missed"] == []
+def test_no_step_needs_a_kernel_that_the_warm_up_missed(architecture, kind, formats, drafts, savings, tmp_path):
+    found = cross_compile("surprise", architecture, tmp_path, kind, formats, drafts, savings)
+    assert found["missed"] == found["on_host"] == []
     assert found["known"] > 50

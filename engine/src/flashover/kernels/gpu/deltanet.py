@@ -19,58 +19,9 @@ from triton.language import constexpr
 
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, earlier, inverse_rms, remember, silu
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, remember, silu
+from flashover.kernels.gpu.deltanet_parts import convolved, from_ring, gated_norm, gates, token_stride, unit
 from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
-from flashover.spec.config import DeltaNetConfig
-
-
-@triton.constexpr_function
-def _stride(config: DeltaNetConfig) -> int:
-    return config.channels + config.values + 2 * config.value_heads
-
-
-@triton.jit
-def _convolved(
-    own: Ptr, ring: Ptr, taps: Ptr, channels: Val, position: Val, before: Val, mask: Val, C: constexpr,
-    LENGTH: constexpr,
-) -> Val:  # fmt: skip
-    total = tl.load(own + channels, mask, 0.0).to(tl.float32) * tl.load(taps + (C.taps - 1) * C.channels + channels)
-    for back in tl.static_range(1, constexpr(C.taps)):
-        x = earlier(own + channels, _stride(C), ring + channels, position, before, back, mask, LENGTH, C.channels)
-        total += x * tl.load(taps + (C.taps - 1 - back) * C.channels + channels)
-    return silu(total)
-
-
-@triton.jit
-def _from_ring(ring: Ptr, taps: Ptr, channels: Val, position: Val, C: constexpr, LENGTH: constexpr) -> tuple[Val, Val]:
-    """Return the earlier tokens' share of the convolution, and the tap for the token itself."""
-    back = 1 + tl.arange(0, triton.next_power_of_2(C.taps))[:, None]
-    real, columns = (back < C.taps) & (back <= position), channels[None, :]
-    x = tl.load(ring + (position - back & LENGTH - 1) * C.channels + columns, real, 0.0).to(tl.float32)
-    total = tl.sum(x * tl.load(taps + (C.taps - 1 - back) * C.channels + columns, back < C.taps, 0.0), 0)
-    return total, tl.load(taps + (C.taps - 1) * C.channels + channels)
-
-
-@triton.jit
-def _unit(x: Val) -> Val:
-    return x * inverse_rms(x, 1, 1e-6)
-
-
-@triton.jit
-def _gates(own: Ptr, rate: Val, bias: Val, head: Val, mask: Val, C: constexpr) -> tuple[Val, Val]:
-    """Return beta and the log of the decay. Both are 0 where masked, which leaves the state as it is."""
-    logits = own + C.channels + C.values + head
-    beta = tl.sigmoid(tl.load(logits, mask, 0.0).to(tl.float32))
-    a = tl.load(logits + C.value_heads, mask, 0.0).to(tl.float32) + bias
-    small = tl.exp(-tl.abs(a))
-    softplus = tl.maximum(a, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return tl.where(mask, beta, 0.0), tl.where(mask, -rate * softplus, 0.0)
-
-
-@triton.jit
-def _gated_norm(o: Val, z: Val, norm: Val, C: constexpr, EPSILON: constexpr) -> Val:
-    z = z.to(tl.float32)
-    return o * inverse_rms(o, C.value_width, EPSILON) * norm * (tl.sigmoid(z) if C.gate == "sigmoid" else silu(z))
 
 
 @triton.jit
@@ -87,24 +38,24 @@ def _step(
     group: constexpr = C.value_heads // C.key_heads
     queries, values = head // group * C.key_width + key, 2 * C.keys + head * C.value_width + value
     weight, head_rate, head_bias = tl.load(norm + value), tl.load(rate + head), tl.load(bias + head)
-    q, q_tap = _from_ring(ring, taps, queries, position, C, LENGTH)
-    k, k_tap = _from_ring(ring, taps, C.keys + queries, position, C, LENGTH)
-    v, v_tap = _from_ring(ring, taps, values, position, C, LENGTH)
+    q, q_tap = from_ring(ring, taps, queries, position, C, LENGTH)
+    k, k_tap = from_ring(ring, taps, C.keys + queries, position, C, LENGTH)
+    v, v_tap = from_ring(ring, taps, values, position, C, LENGTH)
     begin(CARD)
 
-    own = projected + token * _stride(C)
+    own = projected + token * token_stride(C)
     raw_q, raw_k, raw_v = tl.load(own + queries), tl.load(own + C.keys + queries), tl.load(own + values)
     z = tl.load(own + C.channels + head * C.value_width + value)
-    beta, log_decay = _gates(own, head_rate, head_bias, head, position >= 0, C)
+    beta, log_decay = gates(own, head_rate, head_bias, head, position >= 0, C)
     dtype: constexpr = projected.dtype.element_ty  # round as prefill does, so that the lanes agree
-    q = _unit(silu(q + q_tap * raw_q.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
-    k = _unit(silu(k + k_tap * raw_k.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
+    q = unit(silu(q + q_tap * raw_q.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
+    k = unit(silu(k + k_tap * raw_k.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
     v = silu(v + v_tap * raw_v.to(tl.float32)).to(dtype).to(tl.float32)
 
     m *= tl.exp(log_decay)
     m += k * (beta * (v - tl.sum(k * m, 0)))[None, :]
     tl.store(memory, m)
-    o = _gated_norm(tl.sum(q * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
+    o = gated_norm(tl.sum(q * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
     tl.store(out + token * C.values + head * C.value_width + value, o)
 
     newest = ring + (position & LENGTH - 1) * C.channels
@@ -126,9 +77,9 @@ def _convolve(
     channels = tl.program_id(0) * C.key_width + tl.arange(0, C.key_width)[None, :]
     if C.channels % C.key_width != 0:
         channels = tl.minimum(channels, C.channels - 1)
-    x = _convolved(projected + token * _stride(C), ring, taps, channels, position, offset, inside, C, LENGTH)
+    x = convolved(projected + token * token_stride(C), ring, taps, channels, position, offset, inside, C, LENGTH)
     if tl.program_id(0) < 2 * C.key_heads:
-        x = _unit(x)
+        x = unit(x)
     tl.store(mixed + token * C.channels + channels, x, inside)
 
 
@@ -142,8 +93,8 @@ def _within_chunks(
     head, chunk = tl.program_id(0), tl.program_id(1)
     i = tl.arange(0, SIZE)
     token, inside = tl.load(chunks + 2 * chunk).to(tl.int64) + i, i < tl.load(chunks + 2 * chunk + 1)
-    beta, log_decay = _gates(
-        projected + token * _stride(C), tl.load(rate + head), tl.load(bias + head), head, inside, C
+    beta, log_decay = gates(
+        projected + token * token_stride(C), tl.load(rate + head), tl.load(bias + head), head, inside, C
     )
     total = tl.cumsum(log_decay, 0)
     tl.store(decays + token * C.value_heads + head, total, inside)
@@ -215,9 +166,9 @@ def _finish(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     value, inside = tl.arange(0, C.value_width)[None, :], head < C.value_heads
     out += token * C.values + head * C.value_width + value
-    z = tl.load(projected + token * _stride(C) + C.channels + head * C.value_width + value, inside, 0.0)
+    z = tl.load(projected + token * token_stride(C) + C.channels + head * C.value_width + value, inside, 0.0)
     o = tl.load(out, inside, 0.0).to(tl.float32) * C.key_width**-0.5
-    tl.store(out, _gated_norm(o, z, tl.load(norm + value), C, EPSILON), inside)
+    tl.store(out, gated_norm(o, z, tl.load(norm + value), C, EPSILON), inside)
 
 
 def through_chunks(

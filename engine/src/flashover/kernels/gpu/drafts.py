@@ -8,7 +8,7 @@ from triton.language import constexpr
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin
-from flashover.kernels.gpu.deltanet import _convolved, _gated_norm, _gates, _stride, _unit
+from flashover.kernels.gpu.deltanet_parts import convolved, gated_norm, gates, token_stride, unit
 from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
 
 
@@ -31,21 +31,21 @@ def _try(
     begin(CARD)
 
     for before in range(count):
-        own, position = projected + (first + before) * _stride(C), start + before
+        own, position = projected + (first + before) * token_stride(C), start + before
         real = position >= 0
-        q = _unit(_convolved(own, ring, taps, queries, position, before, real, C, LENGTH))
-        k = _unit(_convolved(own, ring, taps, C.keys + queries, position, before, real, C, LENGTH))
-        v = _convolved(own, ring, taps, values, position, before, real, C, LENGTH)
+        q = unit(convolved(own, ring, taps, queries, position, before, real, C, LENGTH))
+        k = unit(convolved(own, ring, taps, C.keys + queries, position, before, real, C, LENGTH))
+        v = convolved(own, ring, taps, values, position, before, real, C, LENGTH)
         q, k, v = q.to(dtype).to(tl.float32), k.to(dtype).to(tl.float32), v.to(dtype).to(tl.float32)
         raw_q, raw_k, raw_v = tl.load(own + queries), tl.load(own + C.keys + queries), tl.load(own + values)
         z = tl.load(own + C.channels + head * C.value_width + value)
-        beta, log_decay = _gates(own, head_rate, head_bias, head, real, C)
+        beta, log_decay = gates(own, head_rate, head_bias, head, real, C)
 
         decay = tl.exp(log_decay)
         m *= decay
         correction = beta * (v - tl.sum(k[:, None] * m, 0))
         m += k[:, None] * correction[None, :]
-        o = _gated_norm(tl.sum(q[:, None] * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
+        o = gated_norm(tl.sum(q[:, None] * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
         tl.store(out + (first + before) * C.values + head * C.value_width + value, o)
 
         written = corrections + ((slot * MOST + before) * C.value_heads + head) * WIDTH

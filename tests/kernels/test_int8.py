@@ -91,3 +91,11 @@ def test_storing_keys(kernels, dtype, runs):
 @pytest.mark.parametrize("runs", [DECODE[2:4], [(C.budget - 5, 66)]], ids=["decode", "prefill"])
 def test_attending(either_set, dtype, runs):
     compare_attention(either_set, dtype, runs, stored=in_8_bits)
+
+
+@pytest.mark.parametrize("size", [5e-4, 1e4])
+def test_attending_to_values_near_the_ends_of_float16(either_set, size):
+    def resized(state):
+        return in_8_bits(replace(state, values=state.values * size))
+
+    compare_attention(either_set, torch.float16, DECODE[2:4], stored=resized)

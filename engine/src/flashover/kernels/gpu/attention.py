@@ -32,9 +32,9 @@ def _store_gated(
 
 
 @triton.jit
-def _gather(CARD: constexpr, cache: Ptr, scales: Ptr, rows: Val, mask: Val, WIDTH: constexpr, DTYPE: constexpr) -> Val:
-    found = load_rows(cache + rows * WIDTH + tl.arange(0, WIDTH)[None, :], mask)
-    return scaled(unscaled(CARD, found, DTYPE), scales, rows, mask)
+def _gather(CARD: constexpr, cache: Ptr, rows: Val, mask: Val, WIDTH: constexpr, DTYPE: constexpr) -> Val:
+    found = load_rows(cache + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask[:, None])
+    return unscaled(CARD, found, DTYPE)
 
 
 @triton.jit
@@ -53,19 +53,23 @@ def _attend(
         q = tl.load(queries + (token * C.heads + head) * C.width + feature, real, 0.0)
         peak, mass = tl.full((GROUP,), -float("inf"), tl.float32), tl.zeros((GROUP,), tl.float32)
         total = tl.zeros(q.shape, tl.float32)
+        # `Int8` scales go on the scores and the weights, which are fewer than the keys' features. A scale is a 127th of
+        # a value, so this keeps its products clear of float16's smallest numbers and cannot overflow.
+        lift: constexpr = 1.0 if value_scales is None else 64.0
         for first in range(start, stop, KEYS):
             entry = first + tl.arange(0, KEYS)
             block = tl.load(visible + token * (C.blocks + 1) + entry // C.block, entry < stop, 0).to(tl.int64)
-            rows = (block * C.block + entry % C.block)[:, None] * C.key_heads + key_head
-            k = _gather(CARD, keys, key_scales, rows, entry[:, None] < stop, C.width, q.dtype)
-            v = _gather(CARD, values, value_scales, rows, entry[:, None] < stop, C.width, q.dtype)
-            scores = tl.where(
-                entry[None, :] < stop, dot(CARD, q, k.T) * (C.width**-0.5 * 1.4426950408889634), -float("inf")
-            )
+            rows, seen = (block * C.block + entry % C.block) * C.key_heads + key_head, entry < stop
+            k = _gather(CARD, keys, rows, seen, C.width, q.dtype)
+            v = _gather(CARD, values, rows, seen, C.width, q.dtype)
+            scores = scaled(dot(CARD, q, k.T), key_scales, rows[None, :], seen[None, :])
+            scores = tl.where(seen[None, :], scores * (C.width**-0.5 * 1.4426950408889634), -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-            total = dot(CARD, weights.to(v.dtype), v, total * fade[:, None])
+            lifted = scaled(weights * lift, value_scales, rows[None, :], seen[None, :])
+            total = dot(CARD, lifted.to(v.dtype), v, total * fade[:, None])
             peak, mass = higher, mass * fade + tl.sum(weights, 1)
+        total *= 1 / lift
         if pieces is None:
             _store_gated(out, projected, total / mass[:, None], token, head, feature, real, C, STRIDE)
         else:

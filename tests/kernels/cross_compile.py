@@ -55,7 +55,7 @@ def fill(architecture, folder, dtype, formats, *widths):
     kernels = compiling_kernels(architecture, checkpoint.census, cache)
     for width in widths:
         warmed_up(checkpoint, kernels, dtype, int(width))
-    warmed_up(checkpoint, kernels, dtype, int(widths[0]), **SAVINGS)
+        warmed_up(checkpoint, kernels, dtype, int(width), **SAVINGS)
     return {"compiled": cache.compiled, "reused": cache.reused}
 
 

@@ -139,4 +139,8 @@ def score_tile(card: Card, dtype: torch.dtype, decoding: bool) -> tuple[int, int
 
 def select_tile(card: Card, decoding: bool) -> tuple[int, int]:
     """Scores that a program reads at once, and its warps. In decoding, few programs have the whole card."""
-    return (16384 if card.ptx else 8192, 16) if decoding else (2048, 4)
+    if not decoding:
+        return 2048, 4
+    if card.sm == 75:  # Turing's compiler holds 16 warps to 64 registers, and spills
+        return 4096, 8
+    return 16384 if card.ptx else 8192, 16

@@ -34,9 +34,9 @@ static int find(long* function, long module, const char* name) {
 static int launch(long function, int x, int y, int z, int i, int j, int k, int shared, long stream,
                   void** p, void** extra) {
   printf("launch %ld (%d %d %d) (%d %d %d) %d %ld %d:", function, x, y, z, i, j, k, shared, stream, extra != 0);
-  for (int n = 0; n < 7; ++n) printf(" %ld", n < 3 ? *(long*)p[n] : *(int*)p[n]);
+  for (int n = 0; n < 8; ++n) printf(" %ld", n < 4 ? *(long*)p[n] : *(int*)p[n]);
   printf("\n"), fflush(stdout);
-  return *(int*)p[3] == 3 ? 701 : 0;
+  return *(int*)p[4] == 3 ? 701 : 0;
 }
 int cuGetProcAddress_v2(const char* name, void** found, int version, long flags, void* status) {
   *found = !strcmp(name, "cuModuleLoadData") ? (void*)load : !strcmp(name, "cuModuleGetFunction") ? (void*)find
@@ -56,7 +56,7 @@ torch.cuda.get_device_properties = lambda _: card
 torch.cuda.current_stream = lambda: mock.Mock(cuda_stream=1 << 40)
 kernels = kernels_for(torch.device("cuda"), open_checkpoint("demo").census)
 x, weight, out = (torch.zeros(shape, dtype=torch.float16) for shape in ((2, 136), (40, 136), (2, 40)))
-print(x.data_ptr(), weight.data_ptr(), out.data_ptr(), flush=True)
+print(x.data_ptr(), weight.data_ptr(), 0, out.data_ptr(), flush=True)
 kernels.linear(x, weight, out)
 kernels.linear(x, weight, out)
 kernels.linear(torch.cat((x, x[:1])), weight)

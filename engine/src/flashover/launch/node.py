@@ -75,7 +75,7 @@ class Node:
 
     def machines(self, start: Start, count: int, step: Callable[[], None]) -> list[Machine]:
         """Start the other runners, and return what each of the `count` finds."""
-        if count > 1 and ":" in start.settings.device:
+        if count > 1 and start.settings.shared_card:
             log.warning(
                 "%d ranks share %s. That is slow, and only for trying things out.", count, start.settings.device
             )

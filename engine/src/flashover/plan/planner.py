@@ -177,7 +177,7 @@ def _budget(census: Census, machines: Sequence[Machine], rank: int, settings: Se
         tables = census.embedding.bytes + sum(table.bytes for table in census.ple_tables.values())
         return max(1, (machine.free - (tables if tables < machine.free else 0)) * 3 // 4 // neighbours)
     allowed = min(machine.free, int(machine.total * (settings.gpu_memory_utilization or 1.0)))
-    return max(1, allowed // (neighbours if ":" in settings.device else 1))  # a named card is shared by its ranks
+    return max(1, allowed // (neighbours if settings.shared_card else 1))
 
 
 def choose_dtype(census: Census, machine: Machine, settings: Settings) -> str:

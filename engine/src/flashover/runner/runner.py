@@ -53,7 +53,7 @@ class Runner:
             capacity.host_snapshots,
             config.vocabulary,
         )
-        self.world = World(plan, place, device, shared_card=":" in settings.device)
+        self.world = World(plan, place, device, shared_card=settings.shared_card)
         self.sums_summary, self._check_sums = "", lambda: None
         if self.world.group.width > 1 and device.type == "cuda" and not torch.version.hip:
             self._choose_sums(config.hidden)

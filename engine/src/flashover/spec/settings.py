@@ -87,6 +87,11 @@ class Settings:
             )
         self._check_stages()
 
+    @property
+    def shared_card(self) -> bool:
+        """Whether `device` names one card, which all of a node's ranks then use."""
+        return ":" in self.device
+
     def _check_stages(self) -> None:
         counts = {"pipeline_parallel_size": self.pipeline_parallel_size} if self.pipeline_parallel_size else {}
         for name, expected in (

@@ -148,7 +148,8 @@ def test_small_works_share_the_engine_of_a_large_one(on_an_h100):
 def test_what_cannot_fit_is_left_out_with_its_reason(on_an_h100):
     results = measured("synthetic:awq", "decode")
     assert sorted(results.figures) == ["decode-1k", "decode-64k", "decode-8"]
-    assert all("The model does not fit" in results.left_out[key] for key in ("decode-32", "decode-256k"))
+    assert "The model does not fit" in results.left_out["decode-256k"]
+    assert "It does not fit the engine's 32 sequences" in results.left_out["decode-32"]
     results = measured("synthetic:nvfp4", "decode,round", max_num_seqs=8, max_model_len=4096, speculative_tokens=0)
     assert sorted(results.figures) == ["decode-1k", "decode-8"]
     assert "--max-num-seqs is 8" in results.left_out["decode-32"]

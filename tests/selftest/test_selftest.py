@@ -46,7 +46,8 @@ def test_nan_and_exceptions_fail_their_kernel_alone():
         raise RuntimeError("no kernel image is available")
 
     found = failures(replace(Kernels(), linear=lambda x, weight: x @ weight.T * torch.nan, attend=refuse))
-    assert set(found) == {f"{name}: {step}" for name in ("linear", "attend") for step in STEPS}
+    names = "linear", "linear, int8", "attend", "attend, int8"
+    assert set(found) == {f"{name}: {step}" for name in names for step in STEPS}
     assert found["attend: rounds"] == "RuntimeError: no kernel image is available"
 
 

@@ -20,7 +20,17 @@ from triton.language import constexpr
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, remember, silu
-from flashover.kernels.gpu.deltanet_parts import convolved, from_ring, gated_norm, gates, token_stride, unit
+from flashover.kernels.gpu.deltanet_parts import (
+    convolved,
+    from_ring,
+    gated_norm,
+    gates,
+    head_channels,
+    head_state,
+    to_ring,
+    token_stride,
+    unit,
+)
 from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
 
 
@@ -32,11 +42,10 @@ def _step(
     head, token = tl.program_id(0), tl.program_id(1)
     slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
     key, value = tl.arange(0, C.key_width), tl.arange(0, C.value_width)
-    memory += ((slot * C.value_heads + head) * C.key_width + key[:, None]) * C.value_width + value[None, :]
+    memory = head_state(memory, slot, head, key, value, C)
     m = tl.load(memory, position > 0, 0.0)
     ring += slot * LENGTH * C.channels
-    group: constexpr = C.value_heads // C.key_heads
-    queries, values = head // group * C.key_width + key, 2 * C.keys + head * C.value_width + value
+    queries, values = head_channels(head, key, value, C)
     weight, head_rate, head_bias = tl.load(norm + value), tl.load(rate + head), tl.load(bias + head)
     q, q_tap = from_ring(ring, taps, queries, position, C, LENGTH)
     k, k_tap = from_ring(ring, taps, C.keys + queries, position, C, LENGTH)
@@ -57,11 +66,7 @@ def _step(
     tl.store(memory, m)
     o = gated_norm(tl.sum(q * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
     tl.store(out + token * C.values + head * C.value_width + value, o)
-
-    newest = ring + (position & LENGTH - 1) * C.channels
-    tl.store(newest + values, raw_v)
-    tl.store(newest + queries, raw_q, head % group == 0)
-    tl.store(newest + C.keys + queries, raw_k, head % group == 0)
+    to_ring(ring, position, head, queries, values, raw_q, raw_k, raw_v, C, LENGTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])

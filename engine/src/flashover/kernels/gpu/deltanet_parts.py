@@ -55,3 +55,28 @@ def gates(own: Ptr, rate: Val, bias: Val, head: Val, mask: Val, C: constexpr) ->
 def gated_norm(o: Val, z: Val, norm: Val, C: constexpr, EPSILON: constexpr) -> Val:
     z = z.to(tl.float32)
     return o * inverse_rms(o, C.value_width, EPSILON) * norm * (tl.sigmoid(z) if C.gate == "sigmoid" else silu(z))
+
+
+@triton.jit
+def head_state(memory: Ptr, slot: Val, head: Val, key: Val, value: Val, C: constexpr) -> Ptr:
+    return memory + (((slot * C.value_heads + head) * C.key_width + key[:, None]) * C.value_width + value[None, :])
+
+
+@triton.jit
+def head_channels(head: Val, key: Val, value: Val, C: constexpr) -> tuple[Val, Val]:
+    """Return the channels of a value head's queries and of its values. Its keys lie `C.keys` after the queries."""
+    group: constexpr = C.value_heads // C.key_heads
+    return head // group * C.key_width + key, 2 * C.keys + head * C.value_width + value
+
+
+@triton.jit
+def to_ring(
+    ring: Ptr, position: Val, head: Val, queries: Val, values: Val, q: Val, k: Val, v: Val, C: constexpr,
+    LENGTH: constexpr,
+) -> None:  # fmt: skip
+    """Keep a token's inputs to the convolution. Of the heads that share a query and a key, the first writes them."""
+    group: constexpr = C.value_heads // C.key_heads
+    newest = ring + (position & LENGTH - 1) * C.channels
+    tl.store(newest + values, v)
+    tl.store(newest + queries, q, head % group == 0)
+    tl.store(newest + C.keys + queries, k, head % group == 0)

@@ -8,7 +8,16 @@ from triton.language import constexpr
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin
-from flashover.kernels.gpu.deltanet_parts import convolved, gated_norm, gates, token_stride, unit
+from flashover.kernels.gpu.deltanet_parts import (
+    convolved,
+    gated_norm,
+    gates,
+    head_channels,
+    head_state,
+    to_ring,
+    token_stride,
+    unit,
+)
 from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
 
 
@@ -21,11 +30,10 @@ def _try(
     head, first = tl.program_id(0), tl.program_id(1) * count
     slot, start = tl.load(slots + first).to(tl.int64), tl.load(positions + first)
     key, value = tl.arange(0, C.key_width), tl.arange(0, C.value_width)
-    memory += ((slot * C.value_heads + head) * C.key_width + key[:, None]) * C.value_width + value[None, :]
+    memory = head_state(memory, slot, head, key, value, C)
     m = tl.load(memory, start > 0, 0.0)
     ring += slot * LENGTH * C.channels
-    group: constexpr = C.value_heads // C.key_heads
-    queries, values = head // group * C.key_width + key, 2 * C.keys + head * C.value_width + value
+    queries, values = head_channels(head, key, value, C)
     weight, head_rate, head_bias = tl.load(norm + value), tl.load(rate + head), tl.load(bias + head)
     dtype: constexpr = projected.dtype.element_ty
     begin(CARD)
@@ -52,10 +60,8 @@ def _try(
         tl.store(written + key, k)
         tl.store(written + C.key_width + value, correction)
         tl.store(written + C.key_width + C.value_width, decay)
-        newest = ring + (position & LENGTH - 1) * C.channels  # the ring is too long for this to meet another's read
-        tl.store(newest + values, raw_v)
-        tl.store(newest + queries, raw_q, head % group == 0)
-        tl.store(newest + C.keys + queries, raw_k, head % group == 0)
+        # The ring is too long for this to meet another head's read.
+        to_ring(ring, position, head, queries, values, raw_q, raw_k, raw_v, C, LENGTH)
 
 
 @triton.jit

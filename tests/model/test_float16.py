@@ -4,10 +4,8 @@ import pytest
 import torch
 
 from flashover.kernels.kernel_set import Kernels
-from flashover.runner import runner
 from tests.driver import Driver
 from tests.kernels.cases import DEVICE, v100_set
-from tests.model import test_real_width as real
 from tests.model.test_oracle import expected_logits, prompt
 from tests.oracle import SMALL, random_model
 
@@ -59,22 +57,3 @@ def test_logits_agree_with_float32(loud, kernels):
     (answer,) = driver.generate([tokens[:2]], 2)
     logits = expected_logits(model, tokens[:2] + answer)[1:-1]
     assert (logits.max(1).values - logits[range(2), answer]).max() < 0.05
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-def test_the_v100s_set_at_the_real_width(monkeypatch):
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("needs 40 GiB of free GPU memory")
-    tokens = torch.randint(
-        real.CHANGES["vocab_size"], (real.LENGTH,), generator=torch.Generator().manual_seed(0)
-    ).tolist()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact, theirs = (real.oracle_logits(tokens, dtype) for dtype in (torch.float32, torch.float16))
-    monkeypatch.setattr(runner, "open_weights", real.LoudWeights)
-    limits = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 2048}
-    driver = Driver(real.MODEL, v100_set(), real.CHANGES, device="cuda", dtype="float16", **limits)
-    counts = [1999, 700, 200, 40, 8, 3]
-    (ours,) = driver.logits([tokens], [{0: count} for count in counts + [1] * (real.LENGTH - sum(counts))])
-    for part in (slice(2048), slice(2048, -100), slice(-100, None)):
-        assert (ours[part] - exact[part]).norm() <= 2 * (theirs[part] - exact[part]).norm()

@@ -1,6 +1,7 @@
 """Eight layers of the real geometry on a GPU: our 16-bit error against float32, beside transformers' own."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from flashover.runner import runner
 from flashover.spec.checkpoint import open_checkpoint
 from flashover.weights.synthetic import SyntheticWeights
 from tests.driver import Driver
+from tests.kernels.cases import v100_set
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -82,22 +84,26 @@ def tokens():
 
 
 @pytest.fixture(scope="module")
-def exact(tokens):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return oracle_logits(tokens, torch.float32)
+def oracle(tokens):
+    @cache
+    def logits(dtype):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return oracle_logits(tokens, getattr(torch, dtype))
+
+    return logits
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_error_is_at_most_twice_that_of_transformers(tokens, exact, dtype, monkeypatch):
-    theirs = oracle_logits(tokens, getattr(torch, dtype))
+@pytest.mark.parametrize("dtype, kernels", [("bfloat16", "auto"), ("float16", "auto"), ("float16", "v100")])
+def test_the_error_is_at_most_twice_that_of_transformers(tokens, oracle, dtype, kernels, monkeypatch):
+    exact, theirs = oracle("float32"), oracle(dtype)
     monkeypatch.setattr(runner, "open_weights", LoudWeights)
-    limits = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 2048}
-    driver = Driver(MODEL, hf_overrides=CHANGES, device="cuda", dtype=dtype, **limits)
-    steps = [{0: 1999}, {0: LENGTH - DECODED - 1999}] + [{0: 1}] * DECODED
-    (ours,) = driver.logits([tokens], steps)
+    limits = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 2048, "speculative_tokens": 0}
+    driver = Driver(MODEL, v100_set() if kernels == "v100" else None, CHANGES, device="cuda", dtype=dtype, **limits)
+    counts = [1999, 650, 200, 40, 8, 3] + [1] * DECODED
+    (ours,) = driver.logits([tokens], [{0: count} for count in counts])
 
     for name, part in {"dense": slice(2048), "sparse": slice(2048, -DECODED), "decoded": slice(-DECODED, None)}.items():
         our_error, their_error = ((x[part] - exact[part]).norm() / exact[part].norm() for x in (ours, theirs))
-        print(f"{dtype}, {name}: ours {our_error:.2e}, transformers {their_error:.2e}")
+        print(f"{dtype}, {kernels}, {name}: ours {our_error:.2e}, transformers {their_error:.2e}")
         assert their_error < 0.25, "the model is too chaotic for the comparison to mean anything"
         assert our_error <= 2 * their_error

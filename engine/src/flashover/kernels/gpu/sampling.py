@@ -59,29 +59,43 @@ def _from_ordered(bits: Val) -> Val:
 
 
 @triton.jit
-def _weight_from(cut: Val, penalised: Ptr, live: Ptr, count: Val, peak: Val, temperature: Val, MASS: constexpr) -> Val:
-    """The number, or the probability mass, of the live groups' tokens at or above `cut`."""
+def _weight_from(
+    cut: Val, penalised: Ptr, live: Ptr, count: Val, peak: Val, temperature: Val, MASS: constexpr
+) -> tuple[Val, Val, Val]:
+    """The number, or the probability mass, of the live groups' tokens at or above `cut`.
+
+    With it come two tiles, which hold the lowest logit among those tokens and the highest among the others.
+    """
     total = tl.zeros((_GROUPS_AT_ONCE, _GROUP), tl.float32)
+    kept, dropped = total + float("inf"), total - float("inf")
     for start in range(0, count, _GROUPS_AT_ONCE):
         entry = start + tl.arange(0, _GROUPS_AT_ONCE)[:, None]
         tokens = tl.load(live + entry, entry < count, 0) * _GROUP + tl.arange(0, _GROUP)[None, :]
         z = tl.load(penalised + tokens, entry < count, -float("inf"))
         total += tl.where(z >= cut, tl.exp((z - peak) / temperature) if MASS else 1.0, 0.0)
-    return tl.sum(total)
+        kept, dropped = (
+            tl.where(z >= cut, tl.minimum(kept, z), kept),
+            tl.where(z < cut, tl.maximum(dropped, z), dropped),
+        )
+    return tl.sum(total), kept, dropped
 
 
 @triton.jit
 def _highest_cut(
     low: Val, wanted: Val, penalised: Ptr, live: Ptr, count: Val, peak: Val, temperature: Val, MASS: constexpr
 ) -> Val:
-    """The highest cut, from `low` up to the peak, that keeps the wanted weight."""
+    """The highest cut, from `low` up to the peak, that keeps the wanted weight.
+
+    Each bound moves on to the nearest logit, so the turns follow the number of tokens and not the 32 bits of a logit.
+    """
     below, above = ordered_bits(low).to(tl.int64), ordered_bits(peak).to(tl.int64)
     while below < above:
         middle = below + above + 1 >> 1
-        if _weight_from(_from_ordered(middle), penalised, live, count, peak, temperature, MASS) >= wanted:
-            below = middle
+        weight, kept, dropped = _weight_from(_from_ordered(middle), penalised, live, count, peak, temperature, MASS)
+        if weight >= wanted:
+            below = tl.minimum(tl.maximum(ordered_bits(tl.min(kept)).to(tl.int64), middle), above)
         else:
-            above = middle - 1
+            above = tl.minimum(ordered_bits(tl.max(dropped)).to(tl.int64), middle - 1)
     return _from_ordered(below)
 
 
@@ -115,13 +129,13 @@ def _find_cutoff(
                 middle = below + above + 1 >> 1
                 reached = tl.sum((highest >= _from_ordered(middle)).to(tl.float32))
                 below = tl.where(reached >= top_k, middle, below)
-                above = tl.where(reached > top_k, above, tl.where(reached == top_k, middle, middle - 1))
+                above = tl.where(reached >= top_k, tl.where(2 * reached > 3 * top_k, above, middle), middle - 1)
             cut = _from_ordered(below)
         count = _list_live(live, highest, cut)
         if by_count:
             cut = _highest_cut(cut, top_k, penalised, live, count, peak, temperature, False)
         if top_p < 1:
-            mass = _weight_from(cut, penalised, live, count, peak, temperature, True)
+            mass = _weight_from(cut, penalised, live, count, peak, temperature, True)[0]
             if not by_count:  # tokens this unlikely hold, all together, under half of the mass that top-p drops
                 cut = tl.maximum(cut, peak + temperature * tl.log((1 - top_p) * mass / (2 * V)))
                 count = _list_live(live, highest, cut)

@@ -22,12 +22,10 @@ from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, remember, silu
 from flashover.kernels.gpu.deltanet_parts import (
     convolved,
-    from_ring,
     gated_norm,
     gates,
-    head_channels,
     head_state,
-    to_ring,
+    invert,
     token_stride,
     unit,
 )
@@ -39,34 +37,43 @@ def _step(
     CARD: constexpr, projected: Ptr, ring: Ptr, memory: Ptr, taps: Ptr, rate: Ptr, bias: Ptr, norm: Ptr, out: Ptr,
     slots: Ptr, positions: Ptr, C: constexpr, LENGTH: constexpr, EPSILON: constexpr,
 ) -> None:  # fmt: skip
+    """The query, key, value and gate are the rows of one tile. Triton would repeat a shorter one in every warp."""
     head, token = tl.program_id(0), tl.program_id(1)
     slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
     key, value = tl.arange(0, C.key_width), tl.arange(0, C.value_width)
     memory = head_state(memory, slot, head, key, value, C)
     m = tl.load(memory, position > 0, 0.0)
-    ring += slot * LENGTH * C.channels
-    queries, values = head_channels(head, key, value, C)
+    wide: constexpr = max(C.key_width, C.value_width)
+    group: constexpr = C.value_heads // C.key_heads
+    row, feature = tl.arange(0, 4)[:, None], tl.arange(0, wide)[None, :]
+    keyed, gate = row < 2, row == 3
+    channels = row * C.keys + head // group * C.key_width
+    channels = tl.where(keyed, channels, 2 * C.keys + (row - 2) * C.values + head * C.value_width) + feature
+    inside = feature < tl.where(keyed, C.key_width, C.value_width)
+    ring, taps, mixes = ring + slot * LENGTH * C.channels + channels, taps + channels, inside & ~gate
+    x, own_tap = tl.zeros((4, wide), tl.float32), tl.load(taps + (C.taps - 1) * C.channels, mixes, 0.0)
+    for back in tl.static_range(1, constexpr(C.taps)):
+        before = tl.load(ring + (position - back & LENGTH - 1) * C.channels, mixes & (back <= position), 0.0)
+        x += before.to(tl.float32) * tl.load(taps + (C.taps - 1 - back) * C.channels, mixes, 0.0)
     weight, head_rate, head_bias = tl.load(norm + value), tl.load(rate + head), tl.load(bias + head)
-    q, q_tap = from_ring(ring, taps, queries, position, C, LENGTH)
-    k, k_tap = from_ring(ring, taps, C.keys + queries, position, C, LENGTH)
-    v, v_tap = from_ring(ring, taps, values, position, C, LENGTH)
     begin(CARD)
 
     own = projected + token * token_stride(C)
-    raw_q, raw_k, raw_v = tl.load(own + queries), tl.load(own + C.keys + queries), tl.load(own + values)
-    z = tl.load(own + C.channels + head * C.value_width + value)
+    raw = tl.load(own + channels, inside, 0.0)
     beta, log_decay = gates(own, head_rate, head_bias, head, position >= 0, C)
-    dtype: constexpr = projected.dtype.element_ty  # round as prefill does, so that the lanes agree
-    q = unit(silu(q + q_tap * raw_q.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
-    k = unit(silu(k + k_tap * raw_k.to(tl.float32))).to(dtype).to(tl.float32)[:, None]
-    v = silu(v + v_tap * raw_v.to(tl.float32)).to(dtype).to(tl.float32)
+    x = silu(x + own_tap * raw.to(tl.float32))
+    x = tl.where(gate, raw, tl.where(keyed, unit(x), x).to(raw.dtype))  # rounded as in prefill, so that the lanes agree
+    x = tl.reshape(x.to(tl.float32), (4 * wide,))
+    q, k = tl.gather(x, key, 0)[:, None], tl.gather(x, wide + key, 0)[:, None]
+    v, z = tl.gather(x, 2 * wide + value, 0), tl.gather(x, 3 * wide + value, 0)
 
     m *= tl.exp(log_decay)
     m += k * (beta * (v - tl.sum(k * m, 0)))[None, :]
     tl.store(memory, m)
     o = gated_norm(tl.sum(q * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
     tl.store(out + token * C.values + head * C.value_width + value, o)
-    to_ring(ring, position, head, queries, values, raw_q, raw_k, raw_v, C, LENGTH)
+    # Of the heads that share a query and a key, the first writes them.
+    tl.store(ring + (position & LENGTH - 1) * C.channels, raw, mixes & (~keyed | (head % group == 0)))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -118,14 +125,9 @@ def _within_chunks(
     places = (token[:, None] * C.value_heads + head) * SIZE + column
     tl.store(readers + places, qk * decay, inside[:, None])
 
-    # Invert by doubling the size of the inverted diagonal blocks. Unlike a power series, this stays well scaled when
-    # keys repeat. Its entries are near 1 at most, so float16's precision serves it better than bfloat16's range.
+    # The inverse's entries are near 1 at most, so float16's precision serves it better than bfloat16's range.
     exact: constexpr = tl.float32 if mixed.dtype.element_ty == tl.float32 else tl.float16
-    lower = tl.where(row > column, beta[:, None] * kk * decay, 0.0).to(exact)
-    inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -lower.to(tl.float32), 0.0))
-    for level in range(1, SIZE.bit_length() - 1):
-        corner, known = tl.where((row ^ column) >> level == 1, lower, 0.0).to(exact), inverse.to(exact)
-        inverse -= dot(CARD, dot(CARD, known, corner).to(exact), known)
+    inverse = invert(CARD, tl.where(row > column, beta[:, None] * kk * decay, 0.0).to(exact), SIZE)
     tl.store(solvers + places, inverse * beta[None, :], inside[:, None])
 
 
@@ -222,7 +224,13 @@ def deltanet(
     )  # fmt: skip
     remember(card, projected, state.ring, batch)
     through_chunks(card, projected, mixed, weights, state, batch, out)
-    card.launch(_finish, (tokens, triton.cdiv(heads, 16)), out, projected, weights.norm, config, 16, weights.epsilon)
+    return finish(card, out, projected, weights)
+
+
+def finish(card: Card, out: Tensor, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
+    """Norm and gate the output, in place."""
+    grid = len(out), triton.cdiv(weights.config.value_heads, 16)
+    card.launch(_finish, grid, out, projected, weights.norm, weights.config, 16, weights.epsilon)
     return out
 
 

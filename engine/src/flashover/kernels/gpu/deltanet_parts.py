@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from flashover.kernels.gpu.common import Ptr, Val, earlier, inverse_rms, silu
+from flashover.kernels.gpu.common import Ptr, Val, dot, earlier, inverse_rms, silu
 from flashover.spec.config import DeltaNetConfig
 
 
@@ -26,13 +26,24 @@ def convolved(
 
 
 @triton.jit
-def from_ring(ring: Ptr, taps: Ptr, channels: Val, position: Val, C: constexpr, LENGTH: constexpr) -> tuple[Val, Val]:
-    """Return the earlier tokens' share of the convolution, and the tap for the token itself."""
-    back = 1 + tl.arange(0, triton.next_power_of_2(C.taps))[:, None]
-    real, columns = (back < C.taps) & (back <= position), channels[None, :]
-    x = tl.load(ring + (position - back & LENGTH - 1) * C.channels + columns, real, 0.0).to(tl.float32)
-    total = tl.sum(x * tl.load(taps + (C.taps - 1 - back) * C.channels + columns, back < C.taps, 0.0), 0)
-    return total, tl.load(taps + (C.taps - 1) * C.channels + channels)
+def from_ring(ring: Ptr, taps: Ptr, channels: Val, start: Val, before: Val, C: constexpr, LENGTH: constexpr) -> Val:
+    """The share of a token's convolution that comes from before its row's `start`, and so can be read early."""
+    total = 0.0
+    for back in tl.static_range(1, constexpr(C.taps)):
+        position = start + before - back
+        x = tl.load(ring + (position & LENGTH - 1) * C.channels + channels, (back > before) & (position >= 0), 0.0)
+        total += x.to(tl.float32) * tl.load(taps + (C.taps - 1 - back) * C.channels + channels)
+    return total
+
+
+@triton.jit
+def from_row(own: Ptr, taps: Ptr, channels: Val, before: Val, mask: Val, C: constexpr) -> Val:
+    """The rest, from the token itself and the `before` others of its row."""
+    total = 0.0
+    for back in tl.static_range(constexpr(C.taps)):
+        x = tl.load(own - back * token_stride(C) + channels, mask & (back <= before), 0.0)
+        total += x.to(tl.float32) * tl.load(taps + (C.taps - 1 - back) * C.channels + channels)
+    return total
 
 
 @triton.jit
@@ -63,20 +74,14 @@ def head_state(memory: Ptr, slot: Val, head: Val, key: Val, value: Val, C: const
 
 
 @triton.jit
-def head_channels(head: Val, key: Val, value: Val, C: constexpr) -> tuple[Val, Val]:
-    """Return the channels of a value head's queries and of its values. Its keys lie `C.keys` after the queries."""
-    group: constexpr = C.value_heads // C.key_heads
-    return head // group * C.key_width + key, 2 * C.keys + head * C.value_width + value
+def invert(CARD: constexpr, lower: Val, SIZE: constexpr) -> Val:
+    """Return the inverse of the identity plus a strictly lower triangle, of which the first SIZE rows matter.
 
-
-@triton.jit
-def to_ring(
-    ring: Ptr, position: Val, head: Val, queries: Val, values: Val, q: Val, k: Val, v: Val, C: constexpr,
-    LENGTH: constexpr,
-) -> None:  # fmt: skip
-    """Keep a token's inputs to the convolution. Of the heads that share a query and a key, the first writes them."""
-    group: constexpr = C.value_heads // C.key_heads
-    newest = ring + (position & LENGTH - 1) * C.channels
-    tl.store(newest + values, v)
-    tl.store(newest + queries, q, head % group == 0)
-    tl.store(newest + C.keys + queries, k, head % group == 0)
+    It doubles the size of the inverted diagonal blocks. Unlike a power series, that stays well scaled when keys repeat.
+    """
+    row, column = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -lower.to(tl.float32), 0.0))
+    for level in range(1, SIZE.bit_length() - 1):
+        corner, known = tl.where((row ^ column) >> level == 1, lower, 0.0).to(lower.dtype), inverse.to(lower.dtype)
+        inverse -= dot(CARD, dot(CARD, known, corner).to(lower.dtype), known)
+    return inverse

@@ -1,4 +1,4 @@
-"""DeltaNet over a token and its drafts. A program holds one head's state in its registers for the whole row."""
+"""DeltaNet over a token and its drafts, which are one short chunk in the terms of `deltanet.py`."""
 
 import triton
 import triton.language as tl
@@ -7,61 +7,69 @@ from triton.language import constexpr
 
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin
-from flashover.kernels.gpu.deltanet_parts import (
-    convolved,
-    gated_norm,
-    gates,
-    head_channels,
-    head_state,
-    to_ring,
-    token_stride,
-    unit,
-)
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
+from flashover.kernels.gpu.deltanet import finish
+from flashover.kernels.gpu.deltanet_parts import from_ring, from_row, gates, head_state, invert, token_stride, unit
 from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
+
+
+@triton.jit
+def _recall(CARD: constexpr, keys: Val, m: Val) -> Val:
+    """These corrections stay in the state, so tensor cores get it in two halves, with twice the type's digits."""
+    if CARD.tensor_cores and keys.dtype != tl.float32:
+        high = m.to(keys.dtype)
+        found = dot(CARD, keys, (m - high.to(tl.float32)).to(keys.dtype), dot(CARD, keys, high))
+    else:
+        found = dot(CARD, keys.to(tl.float32), m)
+    return found
 
 
 @triton.jit(do_not_specialize=["count"])
 def _try(
     CARD: constexpr, projected: Ptr, ring: Ptr, memory: Ptr, corrections: Ptr, taps: Ptr, rate: Ptr, bias: Ptr,
-    norm: Ptr, out: Ptr, slots: Ptr, positions: Ptr, count: Val, C: constexpr, LENGTH: constexpr, MOST: constexpr,
-    WIDTH: constexpr, EPSILON: constexpr,
+    out: Ptr, slots: Ptr, positions: Ptr, count: Val, C: constexpr, LENGTH: constexpr, MOST: constexpr,
+    WIDTH: constexpr, VALUES: constexpr,
 ) -> None:  # fmt: skip
-    head, first = tl.program_id(0), tl.program_id(1) * count
+    """A product takes at least 16 rows, so a tile holds 8 tokens' queries, and then their keys."""
+    tl.static_assert(MOST <= 8)
+    head, first = tl.program_id(1), tl.program_id(2) * count
     slot, start = tl.load(slots + first).to(tl.int64), tl.load(positions + first)
-    key, value = tl.arange(0, C.key_width), tl.arange(0, C.value_width)
-    memory = head_state(memory, slot, head, key, value, C)
-    m = tl.load(memory, start > 0, 0.0)
-    ring += slot * LENGTH * C.channels
-    queries, values = head_channels(head, key, value, C)
-    weight, head_rate, head_bias = tl.load(norm + value), tl.load(rate + head), tl.load(bias + head)
+    key, value = tl.arange(0, C.key_width), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    m = tl.load(head_state(memory, slot, head, key, value, C), start > 0, 0.0)
+    head_rate, head_bias = tl.load(rate + head), tl.load(bias + head)
     dtype: constexpr = projected.dtype.element_ty
+    group: constexpr = C.value_heads // C.key_heads
+    i = tl.arange(0, 16)
+    row, column, token = i[:, None], i[None, :], i[:, None] % 8
+    inside, is_key = token < count, row >= 8
+    writes, ring = inside & is_key, ring + slot * LENGTH * C.channels
+    keys = row // 8 * C.keys + head // group * C.key_width + key[None, :]
+    values = 2 * C.keys + head * C.value_width + value[None, :]
+    qk = from_ring(ring, taps, keys, start, token, C, LENGTH)
+    v = from_ring(ring, taps, values, start, token, C, LENGTH)
     begin(CARD)
 
-    for before in range(count):
-        own, position = projected + (first + before) * token_stride(C), start + before
-        real = position >= 0
-        q = unit(convolved(own, ring, taps, queries, position, before, real, C, LENGTH))
-        k = unit(convolved(own, ring, taps, C.keys + queries, position, before, real, C, LENGTH))
-        v = convolved(own, ring, taps, values, position, before, real, C, LENGTH)
-        q, k, v = q.to(dtype).to(tl.float32), k.to(dtype).to(tl.float32), v.to(dtype).to(tl.float32)
-        raw_q, raw_k, raw_v = tl.load(own + queries), tl.load(own + C.keys + queries), tl.load(own + values)
-        z = tl.load(own + C.channels + head * C.value_width + value)
-        beta, log_decay = gates(own, head_rate, head_bias, head, real, C)
+    own, newest = projected + (first + token) * token_stride(C), ring + (start + token & LENGTH - 1) * C.channels
+    raw_qk, raw_v = tl.load(own + keys, inside, 0.0), tl.load(own + values, writes, 0.0)
+    beta, log_decay = gates(projected + (first + i % 8) * token_stride(C), head_rate, head_bias, head, i % 8 < count, C)
+    qk = unit(silu(qk + from_row(own, taps, keys, token, inside, C))).to(dtype)
+    v = silu(v + from_row(own, taps, values, token, writes, C)).to(dtype).to(tl.float32)
+    # The ring is too long for these to meet another program's reads.
+    tl.store(newest + keys, raw_qk, inside & (tl.program_id(0) == 0) & (head % group == 0))
+    tl.store(newest + values, raw_v, writes)
 
-        decay = tl.exp(log_decay)
-        m *= decay
-        correction = beta * (v - tl.sum(k[:, None] * m, 0))
-        m += k[:, None] * correction[None, :]
-        o = gated_norm(tl.sum(q[:, None] * m, 0) * C.key_width**-0.5, z, weight, C, EPSILON)
-        tl.store(out + (first + before) * C.values + head * C.value_width + value, o)
-
-        written = corrections + ((slot * MOST + before) * C.value_heads + head) * WIDTH
-        tl.store(written + key, k)
-        tl.store(written + C.key_width + value, correction)
-        tl.store(written + C.key_width + C.value_width, decay)
-        # The ring is too long for this to meet another head's read.
-        to_ring(ring, position, head, queries, values, raw_q, raw_k, raw_v, C, LENGTH)
+    total = tl.reshape(tl.cumsum(tl.reshape(log_decay, (2, 8)), 1), (16,))
+    decay = tl.exp(tl.where((column >= 8) & (token >= column - 8), total[:, None] - total[None, :], -float("inf")))
+    overlaps, recalled = dot(CARD, qk, qk.T) * decay, tl.exp(total)[:, None] * _recall(CARD, qk, m)
+    solver = invert(CARD, tl.where(row > column, beta[:, None] * overlaps, 0.0), triton.next_power_of_2(MOST))
+    u = dot(CARD, solver, tl.where(writes, beta[:, None] * (v - recalled), 0.0))
+    o = dot(CARD, overlaps, u, recalled)
+    tl.store(out + (first + token) * C.values + head * C.value_width + value[None, :], o, inside & ~is_key)
+    written = corrections + ((slot * MOST + token) * C.value_heads + head) * WIDTH
+    tl.store(written + C.key_width + value[None, :], u, writes)
+    if tl.program_id(0) == 0:
+        tl.store(written + key[None, :], qk, writes)
+        tl.store(written + C.key_width + C.value_width, tl.exp(log_decay)[:, None], writes)
 
 
 @triton.jit
@@ -69,15 +77,12 @@ def _keep(
     CARD: constexpr, memory: Ptr, corrections: Ptr, slots: Ptr, counts: Ptr, HEADS: constexpr, KEYS: constexpr,
     VALUES: constexpr, MOST: constexpr, WIDTH: constexpr, TILE: constexpr,
 ) -> None:  # fmt: skip
-    begin(CARD)
     head, row = tl.program_id(1), tl.program_id(2)
-    slot, key, value = (
-        tl.load(slots + row).to(tl.int64),
-        tl.program_id(0) * TILE + tl.arange(0, TILE),
-        tl.arange(0, VALUES),
-    )
+    slot = tl.load(slots + row).to(tl.int64)
+    key, value = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.arange(0, VALUES)
     memory += ((slot * HEADS + head) * KEYS + key[:, None]) * VALUES + value[None, :]
     m = tl.load(memory)
+    begin(CARD)
     for token in range(tl.load(counts + row)):
         written = corrections + ((slot * MOST + token) * HEADS + head) * WIDTH
         m *= tl.load(written + KEYS + VALUES)
@@ -90,12 +95,15 @@ def try_deltanet(
 ) -> Tensor:
     config, rows = weights.config, len(batch.rows)
     out = projected.new_empty(len(projected), config.values)
+    values, warps = (64, 4) if card.roomy(projected.dtype) else (16, 8)
+    values = min(config.value_width, values)
     card.launch(
-        _try, (config.value_heads, rows), projected, state.ring, state.memory, corrections, weights.taps, weights.rate,
-        weights.bias, weights.norm, out, batch.slots, batch.positions, len(projected) // rows, config,
-        state.ring.shape[1], corrections.shape[1], corrections.shape[3], weights.epsilon, warps=8,
+        _try, (config.value_width // values, config.value_heads, rows), projected, state.ring, state.memory,
+        corrections, weights.taps, weights.rate, weights.bias, out, batch.slots, batch.positions,
+        len(projected) // rows, config, state.ring.shape[1], corrections.shape[1], corrections.shape[3], values,
+        warps=warps,
     )  # fmt: skip
-    return out
+    return finish(card, out, projected, weights)
 
 
 def keep_deltanet(card: Card, memory: Tensor, corrections: Tensor, slots: Tensor, counts: Tensor) -> None:

@@ -53,12 +53,13 @@ def _store_heads(target: Ptr, scales: Ptr, x: Val, place: Val, head: Val, HEADS:
     tl.store(target + rows * WIDTH + tl.arange(0, WIDTH)[None, :], x, head < HEADS)
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["table_width", "remembers"])
 def _store_keys(
     CARD: constexpr, projected: Ptr, queries: Ptr, index_queries: Ptr, keys: Ptr, key_scales: Ptr, values: Ptr,
     value_scales: Ptr, blocks: Ptr, ring: Ptr, query_norm: Ptr, key_norm: Ptr, index_query_norm: Ptr,
     index_key_norm: Ptr, rotation: Ptr, slots: Ptr, positions: Ptr, before: Ptr, page_table: Ptr, table_width: Val,
-    C: constexpr, STRIDE: constexpr, PAGE: constexpr, LENGTH: constexpr, EPSILON: constexpr, HEADS: constexpr,
+    remembers: Val, C: constexpr, STRIDE: constexpr, PAGE: constexpr, LENGTH: constexpr, EPSILON: constexpr,
+    HEADS: constexpr,
 ) -> None:  # fmt: skip
     """A token's programs share out the jobs: keys and values, index queries, the block, then the query heads."""
     begin(CARD)
@@ -82,14 +83,12 @@ def _store_keys(
                               C.index_width, C.index_width, pairs, EPSILON)  # fmt: skip
         _store_heads(index_queries, None, index_q, token, index_head, C.index_heads, C.index_width)
     elif job == 2:
+        raw, past = own_keys + 2 * kept + indexed, ring + slot * LENGTH * C.index_width
+        feature, partner = _features(C.index_width, pairs)
+        if remembers:
+            tl.store(past + (position & LENGTH - 1) * C.index_width + feature, tl.load(raw + feature))
         if (position + 1) % C.block == 0:
-            raw, past, offset = (
-                own_keys + 2 * kept + indexed,
-                ring + slot * LENGTH * C.index_width,
-                tl.load(before + token),
-            )
-            back = tl.arange(0, triton.next_power_of_2(C.block))[:, None]
-            feature, partner = _features(C.index_width, pairs)
+            offset, back = tl.load(before + token), tl.arange(0, triton.next_power_of_2(C.block))[:, None]
             x = earlier(
                 raw + feature, STRIDE, past + feature, position, offset, back, back < C.block, LENGTH, C.index_width
             )
@@ -115,8 +114,9 @@ def store_keys(
         _store_keys, (tokens, 3 + triton.cdiv(config.heads, heads_at_once)), projected, queries, index_queries,
         *stored(state.keys), *stored(state.values), state.blocks, state.ring, weights.query_norm, weights.key_norm,
         weights.index_query_norm, weights.index_key_norm, batch.rotation, batch.slots, batch.positions, batch.before,
-        batch.page_table, batch.page_table.shape[1], config, projected.shape[1], batch.page_size, state.ring.shape[1],
-        weights.epsilon, heads_at_once,
+        batch.page_table, batch.page_table.shape[1], int(batch.decoding), config, projected.shape[1], batch.page_size,
+        state.ring.shape[1], weights.epsilon, heads_at_once,
     )  # fmt: skip
-    remember(card, projected[:, -config.index_width :], state.ring, batch)
+    if not batch.decoding:  # the ring has room for a token and its drafts beside what they read, but not for more
+        remember(card, projected[:, -config.index_width :], state.ring, batch)
     return queries, index_queries

@@ -33,7 +33,7 @@ def linear_parts(card: Card, launch: Launch, x: Tensor, weight: Rows) -> Tensor:
 
 def mix_streams(card: Card, launch: Launch, normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]:
     (tokens, count, width), rank = normed.shape, up.shape[1]
-    if tokens == 1 or normed.dtype != torch.float16 or rank % 8 or count > 8:
+    if normed.dtype != torch.float16 or rank % 8 or count > 8:
         return streams.mix_streams(card, normed, lowered, up)
     hidden, gate = streams.activate(card, normed, lowered, rank)
     out, columns = normed.new_empty(tokens, width), 16 if tokens <= 128 else 32

@@ -18,6 +18,7 @@ _FORMATS = {
     "nvfp4": (2, "short", "u32", 5),
     "int4": (3, "short", "half", 5),
 }
+_MOST_ALONE = 8  # tokens. So few rarely share an expert, and a tile's trip through shared memory costs more
 _BLOCKS_A_PROCESSOR = 12  # whole rounds, whether two, three or four fit at once
 
 
@@ -27,7 +28,7 @@ def run_experts(
     width = gate_up.codes.shape[1]
     if x.dtype != torch.float16 or not (_suits(gate_up, x.shape[1]) and _suits(down, width)):
         return experts.run_experts(card, x, routing, held, gate_up, down, out)
-    if routing.members is not None and len(held) < len(routing.counts):
+    if len(x) > _MOST_ALONE and len(held) < len(routing.counts):
         out.zero_()
     hidden = x.new_empty(routing.experts.numel(), width)
     _product(card, launch, x, gate_up, hidden, routing, held, gated=True)
@@ -52,14 +53,14 @@ def _product(
         "Word": "u32" if scale == "half" else scale,
     }  # fmt: skip
     pairs, first, last = tokens * active, (x, out, *weights.tensors(), routing.weights), (tokens, held.start, len(held))
-    if routing.members is None:
+    if tokens <= _MOST_ALONE:
         steps = cdiv(columns, 2 * RUN)
         warps = min(4, cdiv(steps, at_once))
         program = Program.of("single_experts", 32 * warps, **constants, AT_ONCE=min(at_once, cdiv(steps, warps)))
         launch(program, (cdiv(width * (1 + gated), 16), pairs), *first, routing.experts, *last)
         return
-    # Few tokens only stream the weights, so small tiles spread them out. Many are bound by unpacking, once for a tile.
-    group, rows, depth, resident = (16, 64, 128, 4) if experts.expected_load(routing) < 8 else (64, 128, 64, 2)
+    # Few tokens only stream the weights, so small tiles keep more in flight. Many are bound by unpacking, once a tile.
+    group, rows, depth, resident = (16, 128, 64, 4) if experts.expected_load(routing) < 8 else (64, 128, 64, 2)
     jobs = min(pairs, pairs // group + len(held)) * cdiv(width * (1 + gated), rows)
     program = Program.of(
         "grouped_experts", 128, **constants, EXPERTS=count, TOKENS=group, ROWS=rows, DEPTH=depth, RESIDENT=resident

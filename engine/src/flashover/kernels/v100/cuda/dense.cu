@@ -9,7 +9,7 @@ KERNEL dense(const half* __restrict__ x, const Stored* __restrict__ weight, cons
   out += i64(blockIdx.y) * tokens * rows + first;
   product<ROWS>(
       shared<Product>(), tokens, start, min(start + span, columns), [&](int token) { return x + token * columns; },
-      Plain([&](int row, int k) {
+      Plain(start, [&](int row, int k) {
         return load_eight(weight + (row * columns + k), first + row < rows && k < columns);
       }),
       [&](int token, int row, const float* sums) {

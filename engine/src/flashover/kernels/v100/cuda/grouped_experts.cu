@@ -8,6 +8,7 @@ constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS, TILES = ceiling(N, OUTPUTS), SH
 struct Memory {
   Product product;
   int ends[32 * SHARE];  // the groups of pairs that the experts up to each one have
+  int counts[32 * SHARE];
   int sources[TOKENS], targets[TOKENS];
   float weights[TOKENS];
 };
@@ -38,18 +39,19 @@ struct Unpacked {
   }
 };
 
-INLINE void count_groups(int* ends, const int* counts, int held) {
+INLINE void count_groups(Memory& memory, const int* __restrict__ counts, int held) {
   int own[SHARE], total = 0;
   UNROLLED(i, SHARE) {
     const int expert = lane() * SHARE + i;
-    own[i] = total += expert < held ? ceiling(load(counts + expert), TOKENS) : 0;
+    own[i] = expert < held ? load(counts + expert) : 0;
   }
+  UNROLLED(i, SHARE) memory.counts[lane() * SHARE + i] = own[i], own[i] = total += ceiling(own[i], TOKENS);
   int through = total;
   UNROLLED(level, 5) {
     const int earlier = shuffle(through, max(lane() - (1 << level), 0));
     if (lane() >= 1 << level) through += earlier;
   }
-  UNROLLED(i, SHARE) ends[lane() * SHARE + i] = through - total + own[i];
+  UNROLLED(i, SHARE) memory.ends[lane() * SHARE + i] = through - total + own[i];
 }
 
 KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, const Word* scales, const u32* zeros,
@@ -57,7 +59,7 @@ KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, 
                        const int* __restrict__ members, int tokens, int first_held, int held) {
   Memory& memory = shared<Memory>();
   const Stack stack = {codes, (const Scale*)scales, zeros, factor};
-  if (warp() == 0) count_groups(memory.ends, counts + first_held, held);
+  if (warp() == 0) count_groups(memory, counts + first_held, held);
   __syncthreads();
 
   for (int job = blockIdx.x; job < memory.ends[held - 1] * TILES; job += gridDim.x) {
@@ -69,7 +71,9 @@ KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, 
       else expert = middle + 1;
     }
     const int skipped = (group - (expert ? memory.ends[expert - 1] : 0)) * TOKENS;
-    const int live = min(TOKENS, load(counts + first_held + expert) - skipped);
+    const int live = min(TOKENS, memory.counts[expert] - skipped);
+    Unpacked unpacked{stack, expert, first_row};
+    unpacked.fetch(0);
     if (thread() < TOKENS) {
       const int pair = load(members + i64(first_held + expert) * tokens + skipped + min(thread(), live - 1));
       memory.sources[thread()] = GATED ? pair / ACTIVE : pair;
@@ -80,7 +84,7 @@ KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, 
     __syncthreads();
     product<OUTPUTS>(
         memory.product, live, 0, K, [&](int pair) { return x + i64(memory.sources[pair]) * K; },
-        Unpacked{stack, expert, first_row}, [&](int pair, int row, const float* sums) {
+        unpacked, [&](int pair, int row, const float* sums) {
           const float sum = scale * sums[row];
           if (N % OUTPUTS == 0 || first_row + row < N)
             store(out + i64(memory.targets[pair]) * N + first_row + row,

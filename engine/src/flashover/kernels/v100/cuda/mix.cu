@@ -11,7 +11,7 @@ KERNEL mix(const half* __restrict__ normed, const half* __restrict__ hidden, con
   out += i64(skipped) * HIDDEN + first;
   product<COLUMNS>(
       shared<Product>(), min(TOKENS, tokens - skipped), 0, RANK, [&](int token) { return hidden + token * RANK; },
-      Plain([&](int row, int k) {
+      Plain(0, [&](int row, int k) {
         const int column = first + row % COLUMNS;
         return load_eight(up + ((row / COLUMNS * HIDDEN + column) * RANK + k), column < HIDDEN && k < RANK);
       }),

@@ -14,14 +14,15 @@ union Product {
 template <class Source> struct Plain {
   Source source;
   Staged<ROWS, DEPTH, decltype(source(0, 0))> staged;
-  INLINE Plain(Source source) : source(source) {}
+  INLINE Plain(int start, Source source) : source(source) { fetch(start); }
   INLINE void fetch(int first) {
     staged.fetch([&](int row, int column) { return source(row, first + column); });
   }
   INLINE void put(Tile<ROWS, DEPTH>& tile) { staged.put(tile); }
 };
 
-// `input(token)` points at a token's values, of which the columns from `start` to `stop` are summed.
+// `input(token)` points at a token's values, of which the columns from `start` to `stop` are summed. The first
+// of those are already on their way for `weights`.
 // `finish(token, column, sums)` is called for each live token and each of OUTPUTS columns, with all the token's sums.
 template <int OUTPUTS, class Input, class Weights, class Finish>
 INLINE void product(Product& memory, int live, int start, int stop, Input input, Weights weights, Finish finish) {
@@ -29,7 +30,6 @@ INLINE void product(Product& memory, int live, int start, int stop, Input input,
   Sum sums[STRIPS][WIDE] = {};
   Staged<TOKENS, DEPTH> inputs;
   auto fetch = [&](int first) {
-    weights.fetch(first);
     inputs.fetch([&](int token, int column) {
       return load_vector(input(token) + first + column, token < live && first + column < stop);
     });
@@ -38,7 +38,7 @@ INLINE void product(Product& memory, int live, int start, int stop, Input input,
   _Pragma("unroll 1") for (int next = start + DEPTH; next < stop + DEPTH; next += DEPTH) {
     inputs.put(memory.tiles.inputs);
     weights.put(memory.tiles.weights);
-    if (next < stop) fetch(next);
+    if (next < stop) weights.fetch(next), fetch(next);
     __syncthreads();
     multiply<STRIPS>(sums, memory.tiles.inputs, memory.tiles.weights, 16 * WIDE * warp(), live);
     __syncthreads();

@@ -1,8 +1,10 @@
 """Time our dense products beside cuBLAS, and our DeltaNet kernels beside those of fla-core, at the real geometry.
 
 Run it from the repository's root: python -m tools.time_peers. DeltaNet needs `pip install fla-core`, which is no
-dependency of Flashover. Everything runs inside CUDA graphs, on more copies of its weights or state than the card's
-cache holds. A speed over 100% means that ours is faster.
+dependency of Flashover. Remove it afterwards, or the tests' oracle takes its kernels too.
+
+Everything runs inside CUDA graphs, on more copies of its weights or state than the card's cache holds. A speed over
+100% means that ours is faster.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from flashover.kernels.int8 import Int8, Rows
 from flashover.kernels.kernel_set import Kernels, kernels_for
-from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
+from flashover.kernels.operands import DeltaNetState, DeltaNetWeights, StreamWeights
 from flashover.selftest.inputs import row_errors
 from flashover.spec.config import ModelConfig
 from flashover.spec.settings import KERNEL_SETS, STORAGE_TYPES, Settings
@@ -47,6 +49,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, {dtype}")
     if options.only != "deltanet":
         time_products(kernels, REAL.config, dtype, options.dense_dtype == "int8")
+        time_one_token(kernels, REAL.config, dtype, options.dense_dtype == "int8")
     if options.only != "dense":
         time_deltanet(kernels, REAL.config, dtype, options.prefill)
 
@@ -75,13 +78,26 @@ def time_products(kernels: Kernels, config: ModelConfig, dtype: torch.dtype, int
         copies = ceil(ROTATED / (rows * columns * (1 if int8 else dtype.itemsize)))
         weights = [randn(rows, columns, dtype=dtype, scale=columns**-0.5) for _ in range(copies)]
         stored: list[Rows] = [Int8.of(weight) if int8 else weight for weight in weights]
-        for tokens in TOKENS:
+        for tokens in TOKENS[1:] if name.startswith("Streams") else TOKENS:
             x, out = randn(tokens, columns, dtype=dtype), randn(tokens, rows, dtype=dtype)
             product = our_product(kernels, kernel, config, x)
             ours = graph_seconds([partial(product, weight) for weight in stored])
             theirs = graph_seconds([partial(torch.mm, x, weight.T, out=out) for weight in weights])
             figures = f"{1e6 * ours:.1f}", f"{1e6 * theirs:.1f}", f"{theirs / ours:.0%}"
             show(name, f"{rows}x{columns}", str(tokens), *figures, f"{stored[0].nbytes / ours / 1e9:,.0f}")
+
+
+def time_one_token(kernels: Kernels, config: ModelConfig, dtype: torch.dtype, int8: bool) -> None:
+    """For one token we have only the whole hyper-connection, which is timed beside cuBLAS's two products alone."""
+    wide, rank = config.streams * config.hidden, config.stream_rank
+    streams, x, low = randn(1, config.streams, config.hidden), randn(1, wide, dtype=dtype), randn(1, rank, dtype=dtype)
+    shapes, copies = ((rank + config.streams, wide), (wide, rank)), ceil(ROTATED / (2 * rank * wide))
+    pairs = [[randn(*shape, dtype=dtype, scale=0.01) for shape in shapes] for _ in range(copies)]
+    stored = [StreamWeights(1e-6, streams[0], *(map(Int8.of, pair) if int8 else pair)) for pair in pairs]
+    ours = graph_seconds([partial(kernels.read_token, streams, None, weights) for weights in stored])
+    theirs = graph_seconds([lambda down=down, up=up: (x @ down.T, low @ up.T) for down, up in pairs])
+    figures = f"{1e6 * ours:.1f}", f"{1e6 * theirs:.1f}", f"{theirs / ours:.0%}"
+    show("Streams, all", "both", "1", *figures, f"{2 * stored[0].up.nbytes / ours / 1e9:,.0f}")
 
 
 def our_product(kernels: Kernels, kernel: str, config: ModelConfig, x: Tensor) -> Callable[[Rows], object]:

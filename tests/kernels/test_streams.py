@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from flashover.kernels.operands import Update
-from tests.kernels.cases import CONFIG, TWINS, assert_close, randn
+from flashover.kernels.int8 import Int8
+from flashover.kernels.operands import StreamWeights, Update
+from tests.kernels.cases import CONFIG, DEVICE, TWINS, assert_close, randn
 
 SIZES = [(1, 4, CONFIG.hidden, CONFIG.stream_rank), (70, 4, CONFIG.hidden, CONFIG.stream_rank), (3, 3, 72, 12)]
 
@@ -28,3 +29,23 @@ def test_mixing(either_set, dtype, tokens, count, hidden, rank, gated):
     (x, gate), (expected, expected_gate) = (each.mix_streams(normed, lowered, up) for each in (either_set, TWINS))
     assert_close(x, expected, dtype)
     torch.testing.assert_close(gate, expected_gate)
+
+
+@pytest.mark.parametrize("stored", [torch.clone, Int8.of], ids=["whole", "int8"])
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("count, hidden, rank", [SIZES[0][1:], (3, 600, 12)])
+def test_reading_one_token(kernels, dtype, count, hidden, rank, gated, stored):
+    down = randn(rank + gated * count, count * hidden, dtype=dtype, scale=hidden**-0.5)
+    up = randn(count * hidden, rank, dtype=dtype, scale=rank**-0.5)
+    weights = StreamWeights(1e-6, 1 + randn(count, hidden, scale=0.3), stored(down), stored(up))
+    streams = randn(1, count, hidden) * torch.logspace(5, 0, count, device=DEVICE)[:, None]
+    ours, update = streams.clone(), Update(randn(1, count), randn(3, 1, hidden)) if gated else None
+    (x, gate), (expected, expected_gate) = (
+        kernels.read_token(ours, update, weights),
+        TWINS.read_token(streams, update, weights),
+    )
+    assert_close(x, expected, dtype)
+    assert_close(ours[0], streams[0], torch.float32)
+    assert gate.shape == expected_gate.shape
+    if gated:
+        assert_close(gate, expected_gate, dtype)

@@ -24,6 +24,7 @@ class Kernels:
     inject: Callable[..., None] = streams.inject
     inject_and_norm: Callable[..., Tensor] = streams.inject_and_norm
     mix_streams: Callable[..., tuple[Tensor, Tensor]] = streams.mix_streams
+    read_token: Callable[..., tuple[Tensor, Tensor]] = streams.read_token
     deltanet: Callable[..., Tensor] = deltanet.deltanet
     try_deltanet: Callable[..., Tensor] = drafts.try_deltanet
     keep_deltanet: Callable[..., None] = drafts.keep_deltanet

@@ -24,6 +24,16 @@ class Update:
 
 
 @dataclass(frozen=True)
+class StreamWeights:
+    """A hyper-connection's."""
+
+    epsilon: float
+    norm: Tensor  # [streams, hidden] float32 `1 + w`
+    down: Rows  # [rank + streams or none, streams * hidden] the low-rank projection, and then the gate's
+    up: Rows  # [streams * hidden, rank]
+
+
+@dataclass(frozen=True)
 class DeltaNetWeights:
     """All in float32."""
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
-from flashover.kernels.operands import Update
+from flashover.kernels.operands import StreamWeights, Update
 from flashover.model.blocks import DeltaNet, Experts, SparseAttention
 from flashover.model.loading import Loader
 from flashover.model.ple import Ple
@@ -15,15 +15,21 @@ class HyperConnection:
     """Reads a block's input from the streams, and the gate with which its output returns to them."""
 
     def __init__(self, load: Loader, prefix: str, gated: bool = True) -> None:
-        self.kernels, self.epsilon = load.kernels, load.config.epsilon
-        self.norm = load.norm(prefix + "hc_norm").view(load.config.streams, -1)
-        self.down = load.matrix(prefix, "input_mix_weight_down", *(["block_inject_weight"] if gated else []))
-        self.up = load.matrix(prefix, "input_mix_weight_up")
+        self.kernels = load.kernels
+        self.weights = StreamWeights(
+            load.config.epsilon,
+            norm=load.norm(prefix + "hc_norm").view(load.config.streams, -1),
+            down=load.matrix(prefix, "input_mix_weight_down", *(["block_inject_weight"] if gated else [])),
+            up=load.matrix(prefix, "input_mix_weight_up"),
+        )
 
     def __call__(self, streams: Tensor, update: Update | None) -> tuple[Tensor, Tensor]:
         """The block before's update is applied here, in the pass that has to read the streams anyway."""
-        normed = self.kernels.inject_and_norm(streams, update, self.norm, self.epsilon, self.up.dtype)
-        return self.kernels.mix_streams(normed, self.kernels.linear_parts(normed.flatten(1), self.down), self.up)
+        kernels, weights = self.kernels, self.weights
+        if len(streams) == 1:
+            return kernels.read_token(streams, update, weights)
+        normed = kernels.inject_and_norm(streams, update, weights.norm, weights.epsilon, weights.up.dtype)
+        return kernels.mix_streams(normed, kernels.linear_parts(normed.flatten(1), weights.down), weights.up)
 
 
 class Layer:

@@ -89,6 +89,15 @@ class Cases:
         for name, own in ("mix_streams", up), ("mix_streams, int8", Int8.of(up)):
             yield Case(name, partial(mix, own), own.nbytes)
 
+        def read(weights: operands.StreamWeights, each: Kernels) -> Call:
+            own = streams.clone()
+            return lambda: (*each.read_token(own, update, weights), own)
+
+        down = self._input(rank + count, count * hidden, scale=hidden**-0.5)
+        for name, pair in ("read_token", (down, up)), ("read_token, int8", (Int8.of(down), Int8.of(up))):
+            if tokens == 1:
+                yield Case(name, partial(read, operands.StreamWeights(1e-6, norm, *pair)), 2 * pair[1].nbytes)
+
     def _deltanet(self) -> Iterator[Case]:
         config, batch, slots = self._config.deltanet, self._batch, self._capacity.slots
         heads, rate = config.value_heads, torch.logspace(-3, 1, config.value_heads, device=self._device)

@@ -11,7 +11,7 @@ from triton.language import constexpr
 
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, load_rows, scaled, unscaled
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, scaled, unscaled
 from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState
 from flashover.spec.config import AttentionConfig
@@ -33,7 +33,7 @@ def _store_gated(
 
 @triton.jit
 def _gather(CARD: constexpr, cache: Ptr, rows: Val, mask: Val, WIDTH: constexpr, DTYPE: constexpr) -> Val:
-    found = load_rows(cache + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask[:, None])
+    found = tl.load(cache + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask[:, None], 0)
     return unscaled(CARD, found, DTYPE)
 
 

@@ -51,8 +51,17 @@ class Card:
         """How many tiles of a loop to keep in flight."""
         return max(1, min(wanted, (self.shared_memory - (24 << 10)) // stage_bytes)) if self.ptx else 1
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1) -> None:
-        """The kernel's first parameter is the card, and it calls `begin` before it touches what others write."""
-        options = {"launch_pdl": True} if self.chains else {}
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1, registers: int = 0,
+        early: bool = True,
+    ) -> None:  # fmt: skip
+        """The kernel's first parameter is the card, and it calls `begin` before it touches what others write.
+
+        Unless it is granted `registers`, NVIDIA's assembler saves them by making loads wait for one another.
+        One that starts `early` takes whatever room the one before it leaves, which can crowd a few processors.
+        """
+        options: dict[str, int] = {"launch_pdl": True} if self.chains and early else {}
+        if registers and self.sm:
+            options["maxnreg"] = registers
         run = kernel[grid] if self.instead is None else partial(self.instead, kernel)
         run(self, *arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **options)

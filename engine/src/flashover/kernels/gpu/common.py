@@ -68,12 +68,6 @@ def decode_e4m3(codes: Val) -> Val:
     return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
-@triton.jit
-def load_rows(pointers: Ptr, mask: Val) -> Val:
-    """Load values or `Int8` codes, with zero's where the mask is false."""
-    return tl.load(pointers, mask, 128 if pointers.dtype.element_ty == tl.uint8 else 0)
-
-
 @triton.constexpr_function
 def _byte_moves(power: int, *selectors: int) -> str:
     """One instruction for each output word, where the compiler would spend two on each code."""
@@ -86,6 +80,8 @@ def unscaled(CARD: constexpr, rows: Val, DTYPE: constexpr) -> Val:
     """Return values as they are, and `Int8` codes as the whole numbers that they stand for, which every type holds.
 
     A code becomes the low bits of a large power of two, since the units that convert could not keep up with memory.
+    Masked codes must meet a factor of zero. Triton 3.6 would fill a vector of them with 0x80, 0xFF, 0xFF, 0xFF if asked
+    for zero's code.
     """
     if rows.dtype != tl.uint8:
         numbers = rows

@@ -7,10 +7,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, load_rows, prefetch, scaled, unscaled
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, prefetch, scaled, unscaled
 from flashover.kernels.int8 import Int8, Rows, stored
 from flashover.kernels.twins.dense import UNWANTED
 from flashover.plan.sizes import WIDENED_AT_ONCE
@@ -39,25 +40,25 @@ def _product(
     if TOKENS == 1:
         if scales is not None:  # a thread takes as many codes as inputs, so that neither moves between threads
             depth = tl.max_contiguous(tl.arange(0, DEPTH), 8)[None, :]
-        w = load_rows(weight + first + depth, whole | (first + depth < K))
+        w = tl.load(weight + first + depth, whole | (first + depth < K), 0)
         begin(CARD)
         total = tl.zeros((ROWS, DEPTH), tl.float32)
         for step in tl.static_range(0, SPAN, DEPTH):
             k = first + step + depth
             if step > 0:
-                w = load_rows(weight + k, whole | (k < K))
+                w = tl.load(weight + k, whole | (k < K), 0)
             total += unscaled(CARD, w, tl.float32) * tl.load(x + k, whole | (k < K), 0.0).to(tl.float32)
         tl.store(out + rows, scaled(tl.sum(total, 1), scales, rows, rows < N), rows < N)
     else:
         line: constexpr = 64 if scales is None else 128
-        prefetch(CARD, weight + tl.minimum(first + line * tl.arange(0, 8)[None, :], K - 1))
+        prefetch(CARD, weight + tl.minimum(first + line * tl.arange(0, 4)[None, :], K - 1))
         begin(CARD)
         token = tl.arange(0, TOKENS)
         total = tl.zeros((ROWS, TOKENS), tl.float32)
         for step in range(0, SPAN, DEPTH):
             k = first + step + depth
             inputs = tl.load(x + token[:, None] * K + k, (token[:, None] < tokens) & (whole | (k < K)), 0.0)
-            total = dot(CARD, unscaled(CARD, load_rows(weight + k, whole | (k < K)), inputs.dtype), inputs.T, total)
+            total = dot(CARD, unscaled(CARD, tl.load(weight + k, whole | (k < K), 0), inputs.dtype), inputs.T, total)
         total = scaled(total, scales, rows[:, None], rows[:, None] < N)
         tl.store(out + token[None, :] * N + rows[:, None], total, (token[None, :] < tokens) & (rows[:, None] < N))
 
@@ -69,7 +70,7 @@ def _widen(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     k = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
     inside = (rows < count) & (k < K)
-    values = scaled(unscaled(CARD, load_rows(codes + rows * K + k, inside), tl.float32), scales, rows, rows < count)
+    values = scaled(unscaled(CARD, tl.load(codes + rows * K + k, inside), tl.float32), scales, rows, rows < count)
     begin(CARD)
     tl.store(out + rows * K + k, values, inside)
 
@@ -86,7 +87,7 @@ def _product_where(
     chosen = tl.load(wanted + token * N + rows, rows < N, 0) != 0
     totals, row = tl.zeros((ROWS,), tl.float32), tl.min(tl.where(chosen, rows, N))
     while row < N:
-        w = unscaled(CARD, load_rows(weight + row.to(tl.int64) * K + k, k < K), tl.float32)
+        w = unscaled(CARD, tl.load(weight + row.to(tl.int64) * K + k, k < K, 0), tl.float32)
         totals = tl.where(rows == row, tl.sum(w * tl.load(x + token * K + k, k < K, 0.0).to(tl.float32)), totals)
         row = tl.min(tl.where(chosen & (rows > row), rows, N))
     tl.store(out + token * N + rows, tl.where(chosen, scaled(totals, scales, rows, chosen), OTHER), rows < N)
@@ -142,12 +143,23 @@ def _widens(device: torch.device, dtype: torch.dtype) -> bool:
 
 def linear_parts(card: Card, x: Tensor, weight: Rows) -> Tensor:
     tile = choose_tile(card, x, weight, may_split=True)
-    out = x.new_empty(tile.parts if tile else 1, len(x), len(weight), dtype=torch.float32)
     if tile is None:
-        linear(card, x, weight, out[0])
-    else:
-        _launch(card, tile, x, weight, out)
+        return _in_one_part(card, x, weight)
+    out = x.new_empty(tile.parts, len(x), len(weight), dtype=torch.float32)
+    _launch(card, tile, x, weight, out)
     return out
+
+
+def _in_one_part(card: Card, x: Tensor, weight: Rows) -> Tensor:
+    """cuBLAS is up to six times slower unless the rows are a multiple of 8. With many tokens, that pays for copies."""
+    rows, spare = len(weight), -len(weight) % 8
+    if spare and len(x) > 256:
+        weight = (
+            Int8(pad(weight.codes, (0, 0, 0, spare)), pad(weight.scales, (0, spare)))
+            if isinstance(weight, Int8)
+            else pad(weight, (0, 0, 0, spare))
+        )
+    return linear(card, x, weight, x.new_empty(len(x), len(weight), dtype=torch.float32))[None, :, :rows].contiguous()
 
 
 def choose_tile(card: Card, x: Tensor, weight: Rows, may_split: bool) -> Tile | None:
@@ -155,10 +167,11 @@ def choose_tile(card: Card, x: Tensor, weight: Rows, may_split: bool) -> Tile | 
     if tokens == 1:  # 8 values of a row to a thread, and two steps a program where it may split
         if may_split:
             return Tile(1, 4, 512, 2, 1, triton.cdiv(columns, 1024))
-        tall = 4 if isinstance(weight, Int8) else 2
-        return Tile(1, tall, 512, 2, 1) if columns >= 1024 else Tile(1, tall, 256, 1, 1)
+        if isinstance(weight, Int8):
+            return Tile(1, 4, 256, 1, 1)
+        return Tile(1, 2, 512, 2, 1) if columns >= 1024 else Tile(1, 2, 256, 1, 1)
     if card.roomy(x.dtype) and tokens <= 64:
-        tile = Tile(max(8, triton.next_power_of_2(tokens)), 64, 128, 4, 8 if may_split else 5)
+        tile = Tile(max(8, triton.next_power_of_2(tokens)), 64, 128, 4, 8 if may_split else 6)
     elif not card.roomy(x.dtype) and tokens <= 8:
         tile = Tile(8, 32, 32, 4, 2)
     else:

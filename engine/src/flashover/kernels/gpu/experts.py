@@ -1,5 +1,7 @@
 """The routed experts: two grouped products that unpack their weights in registers."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,9 +10,19 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
-from flashover.kernels.gpu.unpack import RUN, load_weights, nvfp4_shortfall
+from flashover.kernels.gpu.unpack import RUN, load_weights, nvfp4_shortfall, prefetch_weights
 from flashover.kernels.operands import Routing
 from flashover.weights.packed import Packed
+
+
+class Tile(NamedTuple):
+    pairs: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+    pieces: int = 1
+    prefetches: bool = False  # its weights, while the kernel before it ends
 
 
 @triton.jit
@@ -39,25 +51,43 @@ def _grouped(
     CARD: constexpr, x: Ptr, out: Ptr, codes: Ptr, scales: Ptr, zeros: Ptr, factor: Ptr, experts: Ptr, weights: Ptr,
     counts: Ptr, members: Ptr, tokens: Val, FORMAT: constexpr, N: constexpr, K: constexpr, FIRST: constexpr,
     COUNT: constexpr, ACTIVE: constexpr, GATED: constexpr, PAIRS: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    PIECES: constexpr, PREFETCHES: constexpr,
 ) -> None:  # fmt: skip
-    """When GATED, a tile is half gate rows and half the same up rows, and the result is [pairs, N]."""
-    begin(CARD)
+    """When GATED, a tile is half gate rows and half the same up rows, and the result is [pairs, N].
+
+    A lone pair would leave most warps without work, so it cuts each row into PIECES, which become rows of the tile. The
+    lanes that have no pair take the pieces of its input, and the wanted sums lie on the diagonal.
+    """
+    if GATED:  # the other projection follows this one, and so finds the routing finished
+        begin(CARD)
     expert, pair, size = _find_group(experts, counts, members, tokens, FIRST, COUNT, PAIRS)
+    whole: constexpr = ROWS // PIECES
+    outputs: constexpr = whole // 2 if GATED else whole
+    lane, piece, own_piece = tl.arange(0, ROWS) % whole, tl.arange(0, ROWS)[:, None] // whole, tl.arange(0, PAIRS)
+    matrix, row = expert * (whole // outputs) + lane // outputs, tl.program_id(0) * outputs + lane % outputs
+    if N % outputs != 0:
+        row = tl.minimum(row, N - 1)
+    if PREFETCHES and size > 0:
+        prefetch_weights(CARD, codes, scales, matrix, row, FORMAT, N, K)
+    if not GATED:
+        begin(CARD)
     if size > 0:
-        outputs: constexpr = ROWS // 2 if GATED else ROWS
-        lane, live = tl.arange(0, ROWS), tl.arange(0, PAIRS) < size
-        matrix, row = expert * (ROWS // outputs) + lane // outputs, tl.program_id(0) * outputs + lane % outputs
-        if N % outputs != 0:
-            row = tl.minimum(row, N - 1)
+        live = own_piece < size
         own = x + (pair // ACTIVE if GATED else pair)[:, None] * K
+        if PIECES > 1:
+            own += (own_piece * (K // PIECES))[:, None]
+        read = own_piece < PIECES if PIECES > 1 else live
         total = tl.zeros((ROWS, PAIRS), tl.float32)
-        for first in range(0, K, DEPTH):
-            k = first + tl.arange(0, DEPTH)[None, :]
-            inputs = tl.load(own + k, live[:, None] & ((K % DEPTH == 0) | (k < K)), 0.0)
+        for step in range(0, K // PIECES, DEPTH):
+            k, first = step + tl.arange(0, DEPTH)[None, :], step + piece * (K // PIECES) if PIECES > 1 else step
+            inputs = tl.load(own + k, read[:, None] & ((K % DEPTH == 0) | (k < K)), 0.0)
             w = load_weights(CARD, codes, scales, zeros, matrix, row, first, FORMAT, N, K, DEPTH, inputs.dtype)
             total = dot(CARD, w, inputs.T, total)
         if FORMAT.kind == "nvfp4":
             total *= tl.load(factor + matrix)[:, None] * nvfp4_shortfall(CARD, x.dtype.element_ty)
+        if PIECES > 1:
+            diagonal = tl.sum(tl.where(piece == own_piece[None, :], total, 0.0), 1)
+            total = tl.broadcast_to(tl.sum(tl.reshape(diagonal, (PIECES, whole)), 0)[:, None], (whole, PAIRS))
 
         column = tl.program_id(0) * outputs + tl.arange(0, outputs)[:, None]
         if GATED:
@@ -84,28 +114,34 @@ def expected_load(routing: Routing) -> float:
     return (tokens if routing.members is None else max(tokens, 8)) * active / len(routing.counts)
 
 
-def expert_tile(card: Card, dtype: torch.dtype, load: float, gated: bool) -> tuple[int, int, int, int, int]:
-    """Pairs, rows, depth, warps and stages, for a mean of `load` tokens to an expert."""
+def expert_tile(card: Card, dtype: torch.dtype, routing: Routing, gated: bool) -> Tile:
+    load = expected_load(routing)
     if not card.roomy(dtype):
-        return 8, 32, 64, 4, 1
+        return Tile(8, 32, 64, 4, 1)
+    if len(routing.experts) == 1 and gated:
+        return Tile(8, 64, 128, 4, 3, pieces=4)
     if load < 8:
-        return 8 if load < 2 else 16, 64, 256 if gated else 128, 4, 3 if load < 0.1 or not gated else 5
+        pairs, grouped = 8 if load < 2 else 16, routing.members is not None
+        if gated:
+            return Tile(pairs, 64, 256, 4, 5 if grouped else 3)
+        return Tile(pairs, 64, 128, 4, 3, prefetches=grouped and load < 0.4)
     if load < 32:
-        return 32, 128, 128, 4, 3
-    return (64, 128, 128, 4, 3) if gated else (64, 128, 64, 4, 4)
+        return Tile(32, 128, 128, 4, 3)
+    return Tile(64, 128, 128, 4, 3) if gated else Tile(64, 128, 64, 4, 4)
 
 
 def _product(card: Card, x: Tensor, weights: Packed, out: Tensor, routing: Routing, held: range, gated: bool) -> None:
     (tokens, active), width, columns = routing.experts.shape, out.shape[-1], x.shape[1]
-    pairs, rows, depth, warps, stages = expert_tile(card, x.dtype, expected_load(routing), gated)
+    pairs, rows, depth, warps, stages, pieces, prefetches = expert_tile(card, x.dtype, routing, gated)
     bytes_each = {"dense": x.itemsize, "fp8": 1}.get(weights.format.kind, 0.75)
-    depth = min(depth, 128) if bytes_each >= 1 else depth
-    while triton.cdiv(columns, RUN) * RUN % depth:
+    depth, pieces = min(depth, 128) if bytes_each >= 1 else depth, 1 if columns % (pieces * RUN) else pieces
+    while triton.cdiv(columns, RUN) * RUN // pieces % depth:
         depth //= 2
     groups = tokens * active if routing.members is None else min(tokens * active, tokens * active // pairs + len(held))
     stages = card.stages(stages, int(depth * (rows * bytes_each + pairs * x.itemsize)))
     card.launch(
-        _grouped, (triton.cdiv(width * (1 + gated), rows), groups), x, out, *weights.tensors(), routing.experts,
-        routing.weights, routing.counts, routing.members, tokens, weights.format, width, columns, held.start, len(held),
-        active, gated, pairs, rows, depth, warps=warps, stages=stages,
+        _grouped, (triton.cdiv(width * (1 + gated), rows // pieces), groups), x, out, *weights.tensors(),
+        routing.experts, routing.weights, routing.counts, routing.members, tokens, weights.format, width, columns,
+        held.start, len(held), active, gated, pairs, rows, depth, pieces, prefetches, warps=warps, stages=stages,
+        early=pieces == 1,
     )  # fmt: skip

@@ -7,19 +7,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import (
-    Ptr,
-    Val,
-    begin,
-    dot,
-    inverse_rms,
-    load_rows,
-    prefetch,
-    scaled,
-    silu,
-    sum_parts,
-    unscaled,
-)
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, scaled, silu, sum_parts, unscaled
 from flashover.kernels.int8 import Rows, stored
 from flashover.kernels.operands import Update
 
@@ -32,13 +20,15 @@ def _inject_and_norm(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
     inside = columns < HIDDEN
+    if normed is not None and EACH == 1:
+        scale = tl.load(weight + tl.program_id(1) * HIDDEN + columns, inside)
     begin(CARD)
     if parts is not None:
         y = sum_parts(parts + token * HIDDEN + columns, inside, tl.num_programs(0).to(tl.int64) * HIDDEN, PARTS)
     for each in tl.static_range(EACH):
         stream = tl.program_id(1) * EACH + each
         places = (token * STREAMS + stream) * HIDDEN + columns
-        if normed is not None:
+        if normed is not None and EACH > 1:
             scale = tl.load(weight + stream * HIDDEN + columns, inside)
         x = tl.load(streams + places, inside, 0.0)
         if parts is not None:
@@ -50,8 +40,8 @@ def _inject_and_norm(
 
 @triton.jit
 def _activate(
-    CARD: constexpr, lowered: Ptr, hidden: Ptr, gate: Ptr, PARTS: constexpr, RANK: constexpr, GATES: constexpr,
-    STREAMS: constexpr,
+    CARD: constexpr, lowered: Ptr, hidden: Ptr, gate: Ptr, PARTS: constexpr, RANK: constexpr,
+    GATES: constexpr, STREAMS: constexpr,
 ) -> None:  # fmt: skip
     token, width = tl.program_id(0), RANK + GATES
     columns = tl.arange(0, triton.next_power_of_2(RANK + GATES))
@@ -82,36 +72,12 @@ def _mix(
     for step in range(0, RANK, DEPTH):
         k = step + tl.arange(0, DEPTH)[None, :]
         low = tl.load(hidden + token * RANK + k, (token < tokens) & (k < RANK), 0.0)
-        weights = unscaled(CARD, load_rows(up + features[:, None] * RANK + k, real[:, None] & (k < RANK)), low.dtype)
+        weights = unscaled(CARD, tl.load(up + features[:, None] * RANK + k, real[:, None] & (k < RANK), 0), low.dtype)
         logits = dot(CARD, low, weights.T, logits)
     logits = scaled(logits, scales, features[None, :], real[None, :])
     mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x.to(tl.float32), (TOKENS, lanes, COLUMNS)), 1) / STREAMS
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + token * HIDDEN + columns, mean, (token < tokens) & (columns < HIDDEN))
-
-
-@triton.jit
-def _mix_one(
-    CARD: constexpr, normed: Ptr, lowered: Ptr, up: Ptr, scales: Ptr, out: Ptr, gate: Ptr, PARTS: constexpr,
-    STREAMS: constexpr, HIDDEN: constexpr, RANK: constexpr, GATES: constexpr, COLUMNS: constexpr,
-) -> None:  # fmt: skip
-    """For one token, every program activates the low-rank values itself, and has its weights before they arrive."""
-    lanes: constexpr = triton.next_power_of_2(STREAMS)
-    both, k = tl.arange(0, lanes * COLUMNS), tl.arange(0, triton.next_power_of_2(RANK + GATES))
-    stream, column = both // COLUMNS, tl.program_id(0) * COLUMNS + both % COLUMNS
-    features, real = stream * HIDDEN + column, (stream < STREAMS) & (column < HIDDEN)
-    weights = load_rows(up + features[:, None] * RANK + k[None, :], real[:, None] & (k[None, :] < RANK))
-    scale = scaled(tl.full(features.shape, 1.0, tl.float32), scales, features, real)
-    begin(CARD)
-    x = tl.load(normed + features, real, 0.0).to(tl.float32)
-    low = sum_parts(lowered + k, k < RANK + GATES, RANK + GATES, PARTS) / STREAMS
-    if GATES > 0:
-        tl.store(gate + k - RANK, 2 * tl.sigmoid(low), (k >= RANK) & (k < RANK + GATES) & (tl.program_id(0) == 0))
-    hidden = silu(low).to(normed.dtype.element_ty).to(tl.float32)
-    logits = scale * tl.sum(unscaled(CARD, weights, tl.float32) * hidden[None, :], 1)
-    mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x, (lanes, COLUMNS)), 0) / STREAMS
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    tl.store(out + columns, mean, columns < HIDDEN)
 
 
 def inject(card: Card, streams: Tensor, update: Update) -> None:
@@ -130,20 +96,13 @@ def activate(card: Card, normed: Tensor, lowered: Tensor, rank: int) -> tuple[Te
     """Return the low-rank hidden values, and the gate."""
     tokens, streams, _ = normed.shape
     hidden, gate = normed.new_empty(tokens, rank), lowered.new_empty(tokens, lowered.shape[2] - rank)
-    card.launch(_activate, (tokens,), lowered, hidden, gate, len(lowered), rank, gate.shape[1], streams)
+    card.launch(_activate, (tokens,), lowered, hidden, gate, len(lowered), rank, gate.shape[1], streams, registers=128)
     return hidden, gate
 
 
 def mix_streams(card: Card, normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]:
     (tokens, streams, width), rank = normed.shape, up.shape[1]
     out = normed.new_empty(tokens, width)
-    if tokens == 1:
-        gate = lowered.new_empty(tokens, lowered.shape[2] - rank)
-        card.launch(
-            _mix_one, (triton.cdiv(width, 8),), normed, lowered, *stored(up), out, gate, len(lowered), streams,
-            width, rank, gate.shape[1], 8,
-        )  # fmt: skip
-        return out, gate
     hidden, gate = activate(card, normed, lowered, rank)
     rows, columns, depth, warps, stages = mix_tile(card, tokens, normed.dtype)
     stages = card.stages(stages, (rows + triton.next_power_of_2(streams) * columns) * depth * normed.itemsize)
@@ -171,4 +130,5 @@ def _pass_over_streams(
     card.launch(
         _inject_and_norm, (tokens, count // each), streams, gate, parts, weight, normed,
         0 if parts is None else len(parts), count, hidden, each, epsilon, warps=16 if hidden > 2048 else 4,
+        registers=128 if each == 1 else 0,
     )  # fmt: skip

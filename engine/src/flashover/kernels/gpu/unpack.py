@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, decode_e4m3
+from flashover.kernels.gpu.common import Ptr, Val, decode_e4m3, prefetch
 from flashover.kernels.twins import experts as twin
 from flashover.weights.packed import Packed
 
@@ -141,22 +141,36 @@ def _int4_columns(
 
 
 @triton.jit
+def prefetch_weights(
+    CARD: constexpr, codes: Ptr, scales: Ptr, matrix: Val, row: Val, FORMAT: constexpr, N: constexpr, K: constexpr
+) -> None:
+    """Fetch whole rows of four-bit weights. A line holds four runs, and eight neighbours share out the scales."""
+    if FORMAT.kind == "nvfp4" or FORMAT.kind == "int4":
+        runs: constexpr = triton.cdiv(K, 64)
+        words: constexpr = runs if FORMAT.kind == "nvfp4" else triton.cdiv(32 * runs, FORMAT.block[1])
+        run = tl.minimum(4 * tl.arange(0, triton.next_power_of_2(runs // 4 + 1)), runs - 1)[None, :]
+        word = row[:, None] % 8 + 8 * tl.arange(0, triton.next_power_of_2(triton.cdiv(words, 8)))[None, :]
+        prefetch(CARD, codes + ((matrix * N + row)[:, None] * runs + run) * 16)
+        prefetch(CARD, scales + (matrix[:, None] * words + tl.minimum(word, words - 1)) * N + row[:, None])
+
+
+@triton.jit
 def load_weights(
     CARD: constexpr, codes: Ptr, scales: Ptr, zeros: Ptr, matrix: Val, row: Val, first: Val, FORMAT: constexpr,
     N: constexpr, K: constexpr, DEPTH: constexpr, DTYPE: constexpr,
 ) -> Val:  # fmt: skip
-    """Return DEPTH columns from `first` on, for the given row of each given matrix in the stack."""
+    """Return DEPTH columns from `first` on, for the given row of each given matrix. `first` may be [rows, 1]."""
     tall: constexpr = FORMAT.block[0]
     wide: constexpr = FORMAT.block[1]
     if FORMAT.kind == "dense" or FORMAT.kind == "fp8":
         k = first + tl.arange(0, DEPTH)[None, :]
         weights = tl.load(codes + (matrix * N + row)[:, None] * K + k, (K % DEPTH == 0) | (k < K), 0)
         if FORMAT.kind == "fp8":
-            scales += (matrix * triton.cdiv(N, tall) + row // tall) * triton.cdiv(K, wide)
+            own = scales + ((matrix * triton.cdiv(N, tall) + row // tall) * triton.cdiv(K, wide))[:, None]
             if wide % DEPTH == 0 or wide >= K:
-                scale = tl.load(scales + first // wide)[:, None]
+                scale = tl.load(own + first // wide)
             else:
-                scale = tl.load(scales[:, None] + k // wide, k < K, 0.0)
+                scale = tl.load(own + k // wide, k < K, 0.0)
             if CARD.fp8:
                 weights = weights.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
             else:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.int8 import Rows
-from flashover.kernels.operands import Update
+from flashover.kernels.operands import StreamWeights, Update
 from flashover.kernels.twins.common import normalise
+from flashover.kernels.twins.dense import linear_parts
 
 
 def inject(streams: Tensor, update: Update) -> None:
@@ -31,3 +32,9 @@ def mix_streams(normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tens
     hidden = torch.nn.functional.silu(lowered[:, :rank]).to(normed.dtype)
     weights = torch.sigmoid(hidden.float() @ up.float().T).view_as(normed)
     return (weights * normed).mean(1).to(normed.dtype), 2 * torch.sigmoid(lowered[:, rank:])
+
+
+def read_token(streams: Tensor, update: Update | None, weights: StreamWeights) -> tuple[Tensor, Tensor]:
+    """A whole hyper-connection, for one token."""
+    normed = inject_and_norm(streams, update, weights.norm, weights.epsilon, weights.up.dtype)
+    return mix_streams(normed, linear_parts(normed.flatten(1), weights.down), weights.up)

@@ -30,7 +30,7 @@ def large(**more):
 )
 def test_streams_keep_moving_while_long_prompts_are_read(decode, fixed, rate):
     def cost(plan):
-        tokens = sum(row.count for row in plan.rows)
+        tokens = tokens_of(plan)
         return decode if tokens == len(plan.rows) else fixed + tokens / rate
 
     rig = large(cost=cost).add(request(0, 100, 5000))
@@ -41,6 +41,40 @@ def test_streams_keep_moving_while_long_prompts_are_read(decode, fixed, rate):
     assert max(later - sooner for times in rig.times.values() for sooner, later in pairwise(times)) < 0.15
     lone = 4 * 8 * (fixed + 8192 / rate)
     assert lone / (max(times[0] for times in rig.times.values()) - began) > 0.7
+
+
+def flow(cost):
+    """Return the longest gap, the seconds to read one 64K prompt and the sizes of its steps, after another alone."""
+    rig = large(cost=lambda plan: 0.005 if all(row.count == 1 for row in plan.rows) else cost(tokens_of(plan)))
+    rig.add(request(0, 65_536, 1)).drain().add(request(1, 16, 4000))
+    for _ in range(3):
+        rig.step()
+    began, first = rig.now, len(rig.plans)
+    rig.add(request(2, 65_536, 1)).drain()
+    gap = max(later - sooner for sooner, later in pairwise(rig.times[1]))
+    return gap, rig.times[2][0] - began, {tokens_of(plan) for plan in rig.plans[first:]}
+
+
+def tokens_of(plan):
+    return sum(row.count for row in plan.rows)
+
+
+def test_the_first_paced_prompt_is_fast_though_each_new_size_of_step_costs_time():
+    met = set()
+
+    def cost(tokens):
+        new = tokens not in met
+        met.add(tokens)
+        return max(0.07 + 0.035 * new, 0.03 + tokens / 23_000)
+
+    gap, seconds, sizes = flow(cost)
+    assert gap < 0.15 and len(sizes) < 8
+    assert 8 * cost(8192) / seconds > 0.7
+
+
+def test_a_host_that_is_slow_to_launch_does_not_shrink_the_steps_to_nothing():
+    gap, seconds, _ = flow(lambda tokens: max(0.16, 0.03 + tokens / 23_000))
+    assert gap < 0.26 and seconds < 10
 
 
 def test_a_request_that_runs_alone_is_cut_alike_however_long_steps_take():

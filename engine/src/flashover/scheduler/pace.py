@@ -1,8 +1,10 @@
 """How many prompt tokens a step may take while answers are streaming, learnt from how long steps really take."""
 
+from math import inf
+
 from flashover.wire.steps import Limits
 
-_GAP = 0.1  # seconds between two tokens of a stream
+_GAP = 0.11  # seconds between two tokens of a stream
 _LEAST_STEPS = 3  # a step may always last this many of decoding alone, so that prompts get two thirds of the time
 _FIRST, _LEAST = 256, 32  # tokens
 
@@ -12,8 +14,13 @@ class Pace:
         # In a pipeline, a token passes every stage behind another step's chunk, and waits for one more to start.
         self._seconds = _GAP / (limits.stages + 1 if limits.stages > 1 else 1)
         self._most, self._stages = limits.step_tokens, limits.stages
-        self._decoding, self._last_result = 0.0, 0.0
-        self.tokens = _FIRST
+        self._decoding, self._last_result, self._shortest = 0.0, 0.0, inf
+        self.tokens, self._bottomed = _FIRST, False
+
+    def budget(self, decoding: int) -> int:
+        """Steps come in few sizes, since cuBLAS pauses to load other kernels for each one that it has not met."""
+        total = self.tokens + decoding
+        return total - total % (1 << self.tokens.bit_length() - 4) - decoding
 
     def record(self, prompt_tokens: int, plain: bool, sent: float, now: float) -> None:
         """Take in a step's result. `plain` is true for a step with one token in each row."""
@@ -22,10 +29,18 @@ class Pace:
         seconds = max(now - self._last_result if queued else (now - sent) / self._stages, 1e-6)
         self._last_result = now
         if prompt_tokens:
-            # Part of a step's time is fixed, so scaling gives too few tokens from below and too many from above.
-            allowed = max(self._seconds, _LEAST_STEPS * self._decoding)
-            scaled = int(prompt_tokens * allowed / seconds)
-            better = min(self.tokens, scaled) if seconds > allowed else max(self.tokens, min(scaled, 2 * prompt_tokens))
-            self.tokens = max(_LEAST, min(better, self._most))
+            self.tokens = max(_LEAST, min(self._adjust(prompt_tokens, seconds), self._most))
         elif plain:
             self._decoding += (min(seconds, 2 * self._decoding or seconds) - self._decoding) / 8
+
+    def _adjust(self, tokens: int, seconds: float) -> int:
+        """Part of a step's time is fixed, so scaling gives too few tokens from below and too many from above."""
+        if tokens > _LEAST // 2:
+            self._shortest = min(self._shortest, seconds)
+            self._bottomed |= tokens <= self.tokens == _LEAST
+        # A host may need all the time just to launch a step. Then a smaller one is no shorter.
+        allowed = max(self._seconds, _LEAST_STEPS * self._decoding, 1.5 * self._shortest if self._bottomed else 0)
+        scaled = int(tokens * allowed / seconds)
+        if seconds > 2 * allowed:
+            return int(0.7 * scaled)
+        return min(self.tokens, scaled) if seconds > allowed else max(self.tokens, min(scaled, 2 * tokens))

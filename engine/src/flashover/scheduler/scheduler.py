@@ -95,7 +95,8 @@ class Scheduler:
         decoding = self._choose_decoding()
         budget = self.limits.step_tokens - len(decoding)
         if any(sequence.decoding and sequence.known > len(sequence.request.prompt) for sequence in residents.running):
-            budget = min(budget, self._pace.tokens)  # only then, so a request that runs alone is always cut alike
+            # Only then, so that a request that runs alone is always cut alike.
+            budget = min(budget, self._pace.budget(len(decoding)))
         before = set(residents.running)
         admissions = residents.admit(budget) if budget else []
         prefilling = [sequence for sequence in residents.running if not sequence.decoding or sequence not in before]

@@ -96,7 +96,7 @@ def surprise(architecture, folder, dtype, formats, drafts, savings=""):
         lanes.prefill.run(rows, streams_of(lanes, 0), longest)
         lanes.stage.logits(streams_of(lanes, 100)[rng.randrange(36) :][: min(tokens, 64)])  # as in scoring a prompt
     with HostTensors() as on_host:
-        for work, *shape in lanes.decode.works():
+        for work, *shape in lanes.works():
             work(*shape)
     return {"known": len(known), "missed": sorted(map(str, wanted - known)), "on_host": sorted(on_host.found)}
 

@@ -87,7 +87,8 @@ def test_no_step_waits_for_the_device_and_decoding_replays_graphs(gpu, monkeypat
     try:
         pending = [gpu.launch({0: 40, 1: 30}, score=True), gpu.launch({0: 1, 1: 50})]
         monkeypatch.setattr(gpu.runner.stage, "advance", None)
-        pending += [gpu.launch({0: 1, 1: 1}) for _ in range(70)]
+        gpu.admit(2, PROMPT[:5])
+        pending += [gpu.launch({2: 5}), *(gpu.launch({0: 1, 1: 1}) for _ in range(70))]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(len(step.result().rows[0].tokens) == 1 for step in pending)

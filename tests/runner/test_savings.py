@@ -78,6 +78,6 @@ def test_the_plan_counts_the_bytes_that_are_allocated(saved, device):
     for layer in layers:
         reads += layer.read_for_mixer, layer.read_for_experts
         matrices += layer.mixer.project, layer.mixer.output, layer.experts.project, layer.experts.shared_down
-    matrices += [matrix for read in reads for matrix in (read.down, read.up)]
+    matrices += [matrix for read in reads for matrix in (read.weights.down, read.weights.up)]
     assert sum(matrix.nbytes for matrix in matrices) == share.dense_bytes
     assert sum(tensor.nbytes for tensor in stage.paged_state()) == (runner.limits.pages + 1) * share.page

@@ -7,6 +7,7 @@ import torch
 from flashover.model.stage import Stage
 from flashover.plan.layout import Capacity
 from flashover.runner.decode import DecodeLane
+from flashover.runner.graphs import Work
 from flashover.runner.prefill import SCORED_AT_ONCE, PrefillLane
 from flashover.runner.sampler import Sampler
 from flashover.runner.slots import Slots
@@ -21,7 +22,10 @@ class Lanes:
         self.slots = Slots(stage.config, capacity, device)
         self.sampler = Sampler(capacity.slots, capacity.drafts, stage.config.vocabulary, device)
         self.decode = DecodeLane(stage, self.slots, self.sampler, capacity)
-        self.prefill = PrefillLane(stage, self.slots, self.sampler, self.decode)
+        self.prefill = PrefillLane(stage, self.slots, self.sampler, self.decode, capacity)
+
+    def works(self) -> list[tuple[Work, *tuple[int, ...]]]:
+        return [*self.decode.works(), *self.prefill.works()]
 
     def warm_up(self, progress: Progress) -> None:
         """Compile the kernels and capture the graphs, in the spare slot. Kernels vary with powers of two in size."""
@@ -35,7 +39,7 @@ class Lanes:
             if self.stage.last and count <= SCORED_AT_ONCE:
                 self.stage.logits(streams)
         progress("Compiling kernels", len(counts), len(counts))
-        works = list(self.decode.works())
+        works = self.works()
         for done, (work, *shape) in enumerate(works):
             progress("Capturing graphs", done, len(works))
             if self.slots.device.type == "cuda":

@@ -1,24 +1,38 @@
-"""The prefill lane: steps with rows of any length, launched from Python."""
+"""The prefill lane: steps with rows of any length, launched from Python.
 
-from collections.abc import Callable
+Launching a few tokens takes the host far longer than the card, and each chat's prompt ends in such a step, after its
+snapshot. So that step has a graph too, in which a row of the spare slot fills the tokens up.
+"""
+
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
 from flashover.model.stage import Stage
+from flashover.plan.layout import Capacity
 from flashover.runner.decode import DecodeLane
+from flashover.runner.graphs import Work
 from flashover.runner.pending import PendingStep
 from flashover.runner.sampler import Sampler, Scores
 from flashover.runner.slots import Slots, upload
 from flashover.wire.steps import Row
 
 SCORED_AT_ONCE = 64  # a token's logits take a megabyte
+_SHORT = 8
 
 
 class PrefillLane:
-    def __init__(self, stage: Stage, slots: Slots, sampler: Sampler, decode: DecodeLane) -> None:
+    def __init__(self, stage: Stage, slots: Slots, sampler: Sampler, decode: DecodeLane, capacity: Capacity) -> None:
         self._stage, self._slots, self._sampler, self._decode = stage, slots, sampler, decode
+        self._short = _SHORT if min(capacity.step_tokens, capacity.max_model_len) >= _SHORT else 0
+        self._short_layout = slots.layout([Row(slots.spare, _SHORT // 2)] * 2)
+        self._short_streams = decode.streams.new_zeros(_SHORT, *decode.streams.shape[1:])
+
+    def works(self) -> Iterator[tuple[Work]]:
+        if self._short:
+            yield (self._advance_short,)
 
     def new_streams(self, tokens: int) -> Tensor:
         """Room for those that arrive from the stage before."""
@@ -35,7 +49,10 @@ class PrefillLane:
     ) -> Tensor:
         """Return the streams that leave the stage. `constrain` is called just before sampling."""
         stage, batch = self._stage, self._slots.batch(self._slots.layout(rows), longest)
-        streams = stage.advance(stage.embed(batch) if stage.first else streams, batch)
+        if len(rows) == 1 and rows[0].sample and rows[0].count < self._short:
+            streams = self._run_short(rows[0], streams)
+        else:
+            streams = stage.advance(stage.embed(batch) if stage.first else streams, batch)
         ends = list(accumulate(row.count for row in rows))
         last = upload([end - 1 for end in ends], streams.device)
         self._slots.advance(batch.slots[last], batch.positions[last])
@@ -56,6 +73,19 @@ class PrefillLane:
             stage.drafter.remember(streams, batch)
             self._decode.note_last(batch.slots[last], streams[last])
         return streams
+
+    def _run_short(self, row: Row, streams: Tensor) -> Tensor:
+        layout = self._slots.layout([row, Row(self._slots.spare, _SHORT - row.count)])
+        for kept, new in zip(self._short_layout, layout, strict=True):
+            kept.copy_(new)
+        self._short_streams[: len(streams)] = streams
+        self._decode.graphs.run(self._advance_short)
+        return self._short_streams[: row.count].clone()
+
+    def _advance_short(self) -> None:
+        stage, streams = self._stage, self._short_streams
+        batch = self._slots.batch(self._short_layout, self._slots.reach)
+        stage.advance(streams.copy_(stage.embed(batch)) if stage.first else streams, batch)
 
     def _score(self, row: Row, end: int, streams: Tensor, batch: Batch) -> list[Scores]:
         scores, stop, alternatives = [], end - row.sample, self._sampler.alternatives[row.slot] or 0

@@ -14,3 +14,11 @@ def test_products(either_set, dtype, tokens, rows, columns):
     exact = TWINS.linear_parts(x, weight)[0]
     assert_close(either_set.linear_parts(x, weight).sum(0), exact, torch.float32)
     assert_close(either_set.linear(x, weight, torch.full_like(exact, torch.nan)), exact, torch.float32)
+
+
+@pytest.mark.gpu
+def test_a_kernel_for_aligned_inputs_is_not_launched_again_on_others(kernels):
+    values, weight = randn(520, dtype=torch.float16), randn(70, 512, dtype=torch.float16)
+    for start in (0, 8, 1, 3, 0):
+        x = values[None, start : start + 512]
+        assert_close(kernels.linear(x, weight), TWINS.linear(x, weight), torch.float16)

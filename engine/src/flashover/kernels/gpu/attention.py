@@ -12,6 +12,7 @@ from triton.language import constexpr
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, scaled, unscaled
+from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState
 from flashover.spec.config import AttentionConfig
@@ -105,8 +106,8 @@ def attend(
 ) -> Tensor:
     tokens, most = len(queries), config.budget + config.block - 1
     keys, warps, stages = attend_tile(card, queries.dtype, tokens)
-    span = most if tokens > 64 else max(keys, triton.next_power_of_2(config.budget) // (32 if tokens <= 4 else 8))
-    group = max(16, triton.next_power_of_2(config.heads // config.key_heads))
+    span = most if tokens > 64 else max(keys, power_of_2(config.budget) // (32 if tokens <= 4 else 8))
+    group = max(16, power_of_2(config.heads // config.key_heads))
     with in_pieces(card, projected, config, batch, span) as (out, count, pieces, masses):
         card.launch(
             _attend, (tokens, config.key_heads, count), queries, projected, visible, *stored(state.keys),
@@ -121,7 +122,7 @@ def in_pieces(
     card: Card, projected: Tensor, config: AttentionConfig, batch: Batch, span: int
 ) -> Iterator[tuple[Tensor, int, Tensor | None, Tensor | None]]:
     """Yield the output, the number of spans and, if that is not one, room for their results, which are then joined."""
-    tokens, count = len(projected), triton.cdiv(config.budget + config.block - 1, span)
+    tokens, count = len(projected), cdiv(config.budget + config.block - 1, span)
     out = projected.new_empty(tokens, config.heads * config.width)
     if count == 1:
         yield out, count, None, None

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
+
+from flashover.kernels.gpu import launcher
 
 _AMD_SHARED_MEMORY = 64 << 10  # the least of any that ROCm supports; torch does not report it for these
 
@@ -60,8 +61,14 @@ class Card:
         Unless it is granted `registers`, NVIDIA's assembler saves them by making loads wait for one another.
         One that starts `early` takes whatever room the one before it leaves, which can crowd a few processors.
         """
-        options: dict[str, int] = {"launch_pdl": True} if self.chains and early else {}
+        options: dict[str, int] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        if self.chains and early:
+            options["launch_pdl"] = True
         if registers and self.sm:
             options["maxnreg"] = registers
-        run = kernel[grid] if self.instead is None else partial(self.instead, kernel)
-        run(self, *arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **options)
+        if self.instead is not None:
+            self.instead(kernel, self, *arguments, **options)
+        elif self.sm:
+            launcher.launch(kernel, grid, (self, *arguments), options)
+        else:
+            kernel[grid](self, *arguments, **options)

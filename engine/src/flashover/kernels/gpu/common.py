@@ -9,6 +9,7 @@ from triton.language import constexpr
 
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.sizes import cdiv
 
 Ptr: TypeAlias = tl.tensor
 Val: TypeAlias = tl.tensor
@@ -148,7 +149,7 @@ def _remember(
 def remember(card: Card, values: Tensor, ring: Tensor, batch: Batch) -> None:
     """Keep each row's last values in its ring. This is a launch of its own, since the row's first tokens read it."""
     _, length, width = ring.shape
-    grid = triton.cdiv(width, 256), len(batch.rows)
+    grid = cdiv(width, 256), len(batch.rows)
     card.launch(
         _remember, grid, values, ring, batch.rows, batch.slots, batch.positions, values.stride(0), length, width, 256
     )

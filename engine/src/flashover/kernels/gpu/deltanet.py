@@ -29,6 +29,7 @@ from flashover.kernels.gpu.deltanet_parts import (
     token_stride,
     unit,
 )
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
 
 
@@ -219,7 +220,7 @@ def deltanet(
 
     mixed = projected.new_empty(tokens, config.channels)
     card.launch(
-        _convolve, (triton.cdiv(config.channels, config.key_width), triton.cdiv(tokens, 16)), projected, state.ring,
+        _convolve, (cdiv(config.channels, config.key_width), cdiv(tokens, 16)), projected, state.ring,
         weights.taps, mixed, batch.slots, batch.positions, batch.before, tokens, config, length, 16,
     )  # fmt: skip
     remember(card, projected, state.ring, batch)
@@ -229,7 +230,7 @@ def deltanet(
 
 def finish(card: Card, out: Tensor, projected: Tensor, weights: DeltaNetWeights) -> Tensor:
     """Norm and gate the output, in place."""
-    grid = len(out), triton.cdiv(weights.config.value_heads, 16)
+    grid = len(out), cdiv(weights.config.value_heads, 16)
     card.launch(_finish, grid, out, projected, weights.norm, weights.config, 16, weights.epsilon)
     return out
 

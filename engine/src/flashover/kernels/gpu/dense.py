@@ -12,6 +12,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, prefetch, scaled, unscaled
+from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.int8 import Int8, Rows, stored
 from flashover.kernels.twins.dense import UNWANTED
 from flashover.plan.sizes import WIDENED_AT_ONCE
@@ -115,7 +116,7 @@ def _by_widening(card: Card, x: Tensor, weight: Int8, out: Tensor) -> None:
     most = WIDENED_AT_ONCE // columns // 16 * 16  # every piece is aligned alike, and so takes the same kernel
     for first in range(0, len(weight), most):
         piece = weight[first : first + most]
-        wide, grid = x.new_empty(piece.shape), (triton.cdiv(len(piece), 16), triton.cdiv(columns, 256))
+        wide, grid = x.new_empty(piece.shape), (cdiv(len(piece), 16), cdiv(columns, 256))
         card.launch(_widen, grid, piece.codes, piece.scales, wide, len(piece), columns, 16, 256)
         if len(piece) == len(weight):
             linear(card, x, wide, out)
@@ -126,7 +127,7 @@ def _by_widening(card: Card, x: Tensor, weight: Int8, out: Tensor) -> None:
 
 def linear_where(card: Card, x: Tensor, weight: Rows, wanted: Tensor, out: Tensor) -> None:
     rows, columns = weight.shape
-    grid = triton.cdiv(rows, 64), len(x)
+    grid = cdiv(rows, 64), len(x)
     card.launch(_product_where, grid, x, *stored(weight), wanted, out, rows, columns, 64, UNWANTED)
 
 
@@ -152,40 +153,40 @@ def linear_parts(card: Card, x: Tensor, weight: Rows) -> Tensor:
 
 def _in_one_part(card: Card, x: Tensor, weight: Rows) -> Tensor:
     """cuBLAS is up to six times slower unless the rows are a multiple of 8. With many tokens, that pays for copies."""
-    rows, spare = len(weight), -len(weight) % 8
-    if spare and len(x) > 256:
-        weight = (
-            Int8(pad(weight.codes, (0, 0, 0, spare)), pad(weight.scales, (0, spare)))
-            if isinstance(weight, Int8)
-            else pad(weight, (0, 0, 0, spare))
-        )
-    return linear(card, x, weight, x.new_empty(len(x), len(weight), dtype=torch.float32))[None, :, :rows].contiguous()
+    tokens, rows = x.shape[0], weight.shape[0]
+    spare = -rows % 8 if tokens > 256 else 0
+    if spare:
+        values, scales = stored(weight)
+        values = pad(values, (0, 0, 0, spare))
+        weight = values if scales is None else Int8(values, pad(scales, (0, spare)))
+    out = linear(card, x, weight, x.new_empty(tokens, rows + spare, dtype=torch.float32))[None]
+    return out[..., :rows].contiguous() if spare else out
 
 
 def choose_tile(card: Card, x: Tensor, weight: Rows, may_split: bool) -> Tile | None:
     tokens, (rows, columns) = len(x), weight.shape
     if tokens == 1:  # 8 values of a row to a thread, and two steps a program where it may split
         if may_split:
-            return Tile(1, 4, 512, 2, 1, triton.cdiv(columns, 1024))
+            return Tile(1, 4, 512, 2, 1, cdiv(columns, 1024))
         if isinstance(weight, Int8):
             return Tile(1, 4, 256, 1, 1)
         return Tile(1, 2, 512, 2, 1) if columns >= 1024 else Tile(1, 2, 256, 1, 1)
     if card.roomy(x.dtype) and tokens <= 64:
-        tile = Tile(max(8, triton.next_power_of_2(tokens)), 64, 128, 4, 8 if may_split else 6)
+        tile = Tile(max(8, power_of_2(tokens)), 64, 128, 4, 8 if may_split else 6)
     elif not card.roomy(x.dtype) and tokens <= 8:
         tile = Tile(8, 32, 32, 4, 2)
     else:
         return None
-    steps = triton.cdiv(columns, tile.depth)
-    most = max(1, card.processors // triton.cdiv(rows, tile.rows)) if may_split else 1
+    steps = cdiv(columns, tile.depth)
+    most = max(1, card.processors // cdiv(rows, tile.rows)) if may_split else 1
     return tile._replace(parts=max(parts for parts in range(1, min(most, 20) + 1) if steps % parts == 0))
 
 
 def _launch(card: Card, tile: Tile, x: Tensor, weight: Rows, out: Tensor) -> None:
     rows, columns = weight.shape
-    span = triton.cdiv(columns, tile.depth * tile.parts) * tile.depth
+    span = cdiv(columns, tile.depth * tile.parts) * tile.depth
     stages = card.stages(tile.stages, (tile.tokens + tile.rows) * tile.depth * x.itemsize)
     card.launch(
-        _product, (triton.cdiv(rows, tile.rows), tile.parts), x, *stored(weight), out, len(x), rows, columns, span,
+        _product, (cdiv(rows, tile.rows), tile.parts), x, *stored(weight), out, len(x), rows, columns, span,
         tile.tokens, tile.rows, tile.depth, warps=tile.warps, stages=stages,
     )  # fmt: skip

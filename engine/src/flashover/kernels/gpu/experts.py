@@ -10,6 +10,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.gpu.unpack import RUN, load_weights, nvfp4_shortfall, prefetch_weights
 from flashover.kernels.operands import Routing
 from flashover.weights.packed import Packed
@@ -135,12 +136,12 @@ def _product(card: Card, x: Tensor, weights: Packed, out: Tensor, routing: Routi
     pairs, rows, depth, warps, stages, pieces, prefetches = expert_tile(card, x.dtype, routing, gated)
     bytes_each = {"dense": x.itemsize, "fp8": 1}.get(weights.format.kind, 0.75)
     depth, pieces = min(depth, 128) if bytes_each >= 1 else depth, 1 if columns % (pieces * RUN) else pieces
-    while triton.cdiv(columns, RUN) * RUN // pieces % depth:
+    while cdiv(columns, RUN) * RUN // pieces % depth:
         depth //= 2
     groups = tokens * active if routing.members is None else min(tokens * active, tokens * active // pairs + len(held))
     stages = card.stages(stages, int(depth * (rows * bytes_each + pairs * x.itemsize)))
     card.launch(
-        _grouped, (triton.cdiv(width * (1 + gated), rows // pieces), groups), x, out, *weights.tensors(),
+        _grouped, (cdiv(width * (1 + gated), rows // pieces), groups), x, out, *weights.tensors(),
         routing.experts, routing.weights, routing.counts, routing.members, tokens, weights.format, width, columns,
         held.start, len(held), active, gated, pairs, rows, depth, pieces, prefetches, warps=warps, stages=stages,
         early=pieces == 1,

@@ -11,6 +11,7 @@ from triton.language import constexpr
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot
+from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.gpu.top_blocks import keep_highest, stored_at
 from flashover.kernels.operands import AttentionState
 from flashover.plan.sizes import SCORES_AT_ONCE
@@ -89,9 +90,9 @@ def score_blocks(
 ) -> None:
     """Give each of the chunks' tokens a row of `scores`, unless it sees all of its blocks anyway."""
     held, tile, warps, stages = score_tile(card, queries.dtype, batch.decoding)
-    held = max(1, held // triton.next_power_of_2(config.index_heads))
-    tiles = triton.cdiv(1 if batch.decoding else CHUNK, held)
-    turns = min(scores.shape[1] // tile, triton.cdiv(2 * card.processors, len(chunks) * tiles))
+    held = max(1, held // power_of_2(config.index_heads))
+    tiles = cdiv(1 if batch.decoding else CHUNK, held)
+    turns = min(scores.shape[1] // tile, cdiv(2 * card.processors, len(chunks) * tiles))
     card.launch(
         _score, (turns, tiles, len(chunks)), queries, blocks, scores, *_where(scores, config, batch, chunks), held,
         tile, warps=warps, stages=card.stages(stages, 2 * tile * config.index_width * queries.itemsize),
@@ -108,8 +109,8 @@ def choose_blocks(
 ) -> Tensor:
     visible = batch.slots.new_empty(len(index_queries), config.blocks + 1)
     size = 1 if batch.decoding else CHUNK
-    stride = triton.cdiv(max(batch.longest // config.block, 1), _WIDEST_TILE) * _WIDEST_TILE
-    lanes = 4 * triton.next_power_of_2(max(config.blocks, 4))
+    stride = cdiv(max(batch.longest // config.block, 1), _WIDEST_TILE) * _WIDEST_TILE
+    lanes = 4 * power_of_2(max(config.blocks, 4))
     at_once = min(len(batch.chunks), max(1, SCORES_AT_ONCE // (size * (stride + lanes))))
     scores = index_queries.new_empty(at_once * size, stride, dtype=torch.float32)
     listed, (span, warps) = visible.new_empty(len(scores), lanes), select_tile(card, batch.decoding)

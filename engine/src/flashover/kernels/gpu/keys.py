@@ -8,6 +8,7 @@ from triton.language import constexpr
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, earlier, inverse_rms, remember
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState, AttentionWeights
 
@@ -111,7 +112,7 @@ def store_keys(
     queries = projected.new_empty(tokens, config.heads, config.width)
     index_queries = projected.new_empty(tokens, config.index_heads, config.index_width)
     card.launch(
-        _store_keys, (tokens, 3 + triton.cdiv(config.heads, heads_at_once)), projected, queries, index_queries,
+        _store_keys, (tokens, 3 + cdiv(config.heads, heads_at_once)), projected, queries, index_queries,
         *stored(state.keys), *stored(state.values), state.blocks, state.ring, weights.query_norm, weights.key_norm,
         weights.index_query_norm, weights.index_key_norm, batch.rotation, batch.slots, batch.positions, batch.before,
         batch.page_table, batch.page_table.shape[1], int(batch.decoding), config, projected.shape[1], batch.page_size,

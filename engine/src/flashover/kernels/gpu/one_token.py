@@ -11,6 +11,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, scaled, silu, sum_parts, unscaled
+from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.int8 import Int8, stored
 from flashover.kernels.operands import StreamWeights, Update
 
@@ -96,17 +97,17 @@ def _lift(
 def read_token(card: Card, streams: Tensor, update: Update | None, weights: StreamWeights) -> tuple[Tensor, Tensor]:
     (_, count, hidden), width, rank = streams.shape, len(weights.down), weights.up.shape[1]
     rows, columns = 64 if isinstance(weights.down, Int8) else 32, 8
-    span = min(512, max(_LINE.value, triton.next_power_of_2(hidden)))
-    spans = triton.cdiv(hidden, span)
+    span = min(512, max(_LINE.value, power_of_2(hidden)))
+    spans = cdiv(hidden, span)
     between = streams.new_empty(count, hidden), streams.new_empty(count, spans), streams.new_empty(count, spans, width)
     before, parts = (update.gate, update.parts) if update else (None, None)
     card.launch(
-        _lower, (triton.cdiv(width, rows), spans, count), streams, before, parts, weights.norm, *stored(weights.down),
+        _lower, (cdiv(width, rows), spans, count), streams, before, parts, weights.norm, *stored(weights.down),
         *between, 0 if parts is None else len(parts), count, hidden, width, rows, span,
     )  # fmt: skip
     out, gate = streams.new_empty(1, hidden, dtype=weights.up.dtype), streams.new_empty(1, width - rank)
     card.launch(
-        _lift, (triton.cdiv(hidden, columns),), *between, weights.norm, *stored(weights.up), streams, out, gate, spans,
+        _lift, (cdiv(hidden, columns),), *between, weights.norm, *stored(weights.up), streams, out, gate, spans,
         count, hidden, rank, width - rank, weights.epsilon, columns, registers=160,
     )  # fmt: skip
     return out, gate

@@ -10,6 +10,7 @@ from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, decode_e4m3, earlier, inverse_rms, remember, silu
 from flashover.kernels.gpu.fetch import await_rows, row_ids
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.operands import NgramHash, PleWeights
 from flashover.kernels.table import HostTable
 
@@ -140,7 +141,7 @@ def add_ngrams(card: Card, streams: Tensor, projected: Tensor, weights: PleWeigh
         count, hidden, weights.epsilon, warps=8,
     )  # fmt: skip
     card.launch(
-        _convolve, (tokens, triton.cdiv(width, 1024)), streams, normed, ring, weights.taps, batch.slots,
+        _convolve, (tokens, cdiv(width, 1024)), streams, normed, ring, weights.taps, batch.slots,
         batch.positions, batch.before, len(weights.taps), weights.dilation, length, width, 1024,
     )  # fmt: skip
     remember(card, normed, ring, batch)

@@ -8,6 +8,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, begin, ordered_bits, silu, sum_parts
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.operands import Routing
 from flashover.spec.config import ExpertsConfig
 
@@ -69,7 +70,7 @@ def route(card: Card, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtyp
         members=counts.new_empty(config.count, tokens) if tokens > _UNGROUPED else None,
     )
     card.launch(
-        _route, (tokens, 1 + triton.cdiv(config.shared_width, tile)), parts, routing.experts, routing.weights,
+        _route, (tokens, 1 + cdiv(config.shared_width, tile)), parts, routing.experts, routing.weights,
         routing.shared, counts, routing.members, config, len(parts), tile, warps=1,
     )  # fmt: skip
     return routing

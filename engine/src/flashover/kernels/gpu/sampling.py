@@ -11,6 +11,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, ordered_bits
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.operands import SamplingState
 from flashover.kernels.twins import sampling as twin
 
@@ -197,7 +198,7 @@ def sample(
     card: Card, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState, drafts: Tensor | None = None
 ) -> Tensor:
     rows, vocabulary = logits.shape
-    tiles = triton.cdiv(vocabulary, _GROUPS_AT_ONCE.value * _GROUP.value)
+    tiles = cdiv(vocabulary, _GROUPS_AT_ONCE.value * _GROUP.value)
     groups = tiles * _GROUPS_AT_ONCE.value
     penalised, maxima, bounds, scores = (logits.new_empty(rows, n) for n in (groups * _GROUP.value, groups, 2, tiles))
     live, winners, tokens = slots.new_empty(rows, groups), slots.new_empty(rows, tiles), slots.new_empty(rows)

@@ -8,6 +8,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, scaled, silu, sum_parts, unscaled
+from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.int8 import Rows, stored
 from flashover.kernels.operands import Update
 
@@ -105,8 +106,8 @@ def mix_streams(card: Card, normed: Tensor, lowered: Tensor, up: Rows) -> tuple[
     out = normed.new_empty(tokens, width)
     hidden, gate = activate(card, normed, lowered, rank)
     rows, columns, depth, warps, stages = mix_tile(card, tokens, normed.dtype)
-    stages = card.stages(stages, (rows + triton.next_power_of_2(streams) * columns) * depth * normed.itemsize)
-    grid = triton.cdiv(width, columns), triton.cdiv(tokens, rows)
+    stages = card.stages(stages, (rows + power_of_2(streams) * columns) * depth * normed.itemsize)
+    grid = cdiv(width, columns), cdiv(tokens, rows)
     card.launch(
         _mix, grid, normed, hidden, *stored(up), out, tokens, streams, width, rank, rows, columns, depth,
         warps=warps, stages=stages,

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.gpu import attention, indexer
 from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState
 from flashover.kernels.v100.program import Launch, Program, stored_type

@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from flashover.kernels.gpu import dense, streams
 from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.int8 import Rows, stored
 from flashover.kernels.v100.program import Launch, Program, stored_type
 

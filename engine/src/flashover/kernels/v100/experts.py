@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from flashover.kernels.gpu import experts
 from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.gpu.unpack import RUN
 from flashover.kernels.operands import Routing
 from flashover.kernels.v100.program import Constant, Launch, Program

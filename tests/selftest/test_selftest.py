@@ -15,7 +15,7 @@ from flashover.spec.settings import Settings
 from tests.kernels.cases import CONFIG, DEVICE, GPU
 from tests.launch.running import FLASHOVER
 
-STEPS = {"rounds": (2, 3, True), "prefill": (1, 9, False)}
+STEPS = {"decode": (1, 1, True), "rounds": (2, 3, True), "prefill": (1, 9, False)}
 
 
 def failures(kernels, dtype=torch.float16):

@@ -126,6 +126,7 @@ def test_a_range_of_experts_is_that_slice_of_the_layer(format, small, tmp_path):
 def test_tensors_larger_than_the_buffers_arrive_whole(format, device, wide, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "_STAGING", 20_011)
     monkeypatch.setattr(reader, "_TASK", 3_001)
+    monkeypatch.setattr(reader, "_SHORT", 503)
     monkeypatch.setattr(from_files, "_SLAB", 5_000)
     assert_holds(tmp_path, write_checkpoint(wide, tmp_path, experts=format, dense=format, files=2), device)
 

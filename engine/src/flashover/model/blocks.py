@@ -92,8 +92,7 @@ class Experts:
         shared = (load.rows(f"{prefix}shared_expert.{name}_proj", features) for name in ("gate", "up"))
         self.project = load.dense(load.whole(prefix + "gate"), *shared, load.whole(prefix + "shared_expert_gate"))
         self.shared_down = load.columns(prefix + "shared_expert.down_proj", features)
-        self.gate_up = load.experts(layer, "gate_proj", "up_proj")
-        self.down = load.experts(layer, "down_proj")
+        self.gate_up, self.down = load.experts(layer)
         self.output_type = torch.promote_types(load.dtype, torch.bfloat16)  # float16 lacks the range
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class Layer:
     def __init__(self, load: Loader, index: int, capacity: Capacity, expert_counts: Tensor) -> None:
         self.kernels, self.sum = load.kernels, load.group.sum
         module, mixer = layer_module(load.config, index), (*load.config.mixers, "attention")[index]
+        load.expect_experts(index)
         self.ple = Ple(load, index, capacity) if index in load.config.ple.layers else None
         self.read_for_mixer = HyperConnection(load, f"{module}.attn_hyper_connection.")
         self.mixer = (DeltaNet if mixer == "deltanet" else SparseAttention)(load, index, capacity)

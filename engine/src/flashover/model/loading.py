@@ -17,6 +17,7 @@ from flashover.weights.packed import Packed
 from flashover.weights.source import Projection, WeightSource
 
 _EXPERTS_AT_ONCE = 32  # bounds the memory that loading needs beside the weights themselves
+_STACKS: tuple[tuple[Projection, ...], ...] = (("gate_proj", "up_proj"), ("down_proj",))
 
 
 @dataclass(frozen=True)
@@ -74,13 +75,23 @@ class Loader:
     def taps(self, module: str) -> Tensor:
         return self.vector(f"{module}.weight")[:, 0].T.contiguous()
 
-    def experts(self, layer: int, *projections: Projection) -> Packed:
-        """Return this rank's experts as one stack, in which each expert's projections follow one another."""
+    def expect_experts(self, layer: int) -> None:
+        """Let the reading of a layer's experts start, while its dense weights load."""
+        runs = self._runs().values()
+        self.source.expect(layer, [(name, which) for names in _STACKS for which in runs for name in names])
+
+    def experts(self, layer: int) -> list[Packed]:
+        """Return this rank's experts as two stacks: gate and up, which alternate, and down."""
+        return [self._stack(layer, projections) for projections in _STACKS]
+
+    def _runs(self) -> dict[int, range]:
+        held = self.group.share(self.config.experts.count)
+        return {first: held[first : first + _EXPERTS_AT_ONCE] for first in range(0, len(held), _EXPERTS_AT_ONCE)}
+
+    def _stack(self, layer: int, projections: tuple[Projection, ...]) -> Packed:
         held, each = self.group.share(self.config.experts.count), len(projections)
-        runs = {first: held[first : first + _EXPERTS_AT_ONCE] for first in range(0, len(held), _EXPERTS_AT_ONCE)}
-        self.source.expect(layer, [(projection, which) for which in runs.values() for projection in projections])
         stack = None
-        for first, which in runs.items():
+        for first, which in self._runs().items():
             for place, projection in enumerate(projections):
                 piece = self.kernels.arrange_experts(self.source.experts(layer, projection, which), self.dtype)
                 if stack is None:

@@ -64,6 +64,7 @@ class Runner:
             settings, checkpoint.special_tokens() if settings.draft_vocabulary else frozenset(),
         )  # fmt: skip
         self.stage = Stage(loader, plan.stage_of(place.rank).layers, capacity, progress)
+        del source, loader  # and with them the pinned buffers that the weights came through
         lanes = Lanes(self.stage, capacity, device)
         self.slots, self.sampler, self.lane, self._prefill = lanes.slots, lanes.sampler, lanes.decode, lanes.prefill
         self.tally, self.tracer = Tally(self.stage), Tracer(device)
@@ -72,6 +73,7 @@ class Runner:
         self.snapshots = Snapshots(by_slot, self.stage.paged_state(), capacity)
         if device.type == "cuda":
             torch.cuda.empty_cache()
+            torch._C._host_emptyCache()  # torch 2.10 has no public name for it
             self.world.group.meet()  # a sum through peer memory would not outwait another rank's slow disk
             lanes.warm_up(progress)
             torch.cuda.synchronize()

@@ -24,7 +24,7 @@ def test_a_rank_reads_its_own_share():
 
 def test_a_round_reads_the_head_for_each_draft_and_the_state_again():
     def moved(drafts, vocabulary=None):
-        return roofline.round_bytes(replace(WHOLE, drafts=drafts), 1024, TEN, vocabulary)
+        return roofline.round_bytes(replace(WHOLE, drafts=drafts, draft_vocabulary=vocabulary), 1024, TEN)
 
     head, draft = 248_320 * 2560 * 2, moved(2) - moved(1)
     assert moved(4) == pytest.approx(roofline.step_bytes(WHOLE, 1, 1024, TEN) + (108 << 20) + 4 * draft)

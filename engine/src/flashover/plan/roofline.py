@@ -17,13 +17,11 @@ def step_bytes(share: Share, sequences: int, context: int, experts_read: Sequenc
     return share.dense_bytes + weights + sequences * sequence
 
 
-def round_bytes(share: Share, context: int, experts_read: Sequence[float], draft_vocabulary: int | None) -> float:
+def round_bytes(share: Share, context: int, experts_read: Sequence[float]) -> float:
     """One sequence's round: the pass that verifies, the state read again to keep what stands, and each draft."""
     plain, config = replace(share, drafts=0), share.config
-    rows = min(config.vocabulary, draft_vocabulary or config.vocabulary) / share.width
-    head = rows * (config.hidden + 4 if share.int8_dense else config.hidden * share.itemsize)
     experts = config.experts.active / share.width * _expert_bytes(share, share.layers.stop)
-    draft = share.dense_bytes - plain.dense_bytes + experts + _attended_bytes(share, context) + head
+    draft = share.dense_bytes - plain.dense_bytes + experts + _attended_bytes(share, context) + share.draft_head_bytes
     return step_bytes(plain, 1, context, experts_read) + sizes.memory_bytes(config) + share.drafts * draft
 
 

@@ -36,7 +36,9 @@ def measure(engine: Engine, work: Work, settings: Settings, hardware: Hardware) 
     used = check_routing(report.expert_tokens, config.experts)
 
     int8 = settings.dense_dtype == "int8", settings.kv_cache_dtype == "int8"
-    share = Share(census, range(config.layers), 1, report.dtype, True, {}, limits.drafts, *int8)
+    share = Share(
+        census, range(config.layers), 1, report.dtype, True, {}, limits.drafts, *int8, settings.draft_vocabulary
+    )
     if work.kind == "prefill":
         read: list[float] = [sum(count > 0 for count in layer) for layer in report.expert_tokens]
         moved = roofline.step_bytes(share, 1, work.prompt, read)
@@ -50,7 +52,7 @@ def measure(engine: Engine, work: Work, settings: Settings, hardware: Hardware) 
         read = [count / report.decode_steps for count in report.decode_experts_read]
         rows, context = work.rows(limits), work.prompt + work.answer // 2
         if work.kind == "round":
-            moved = roofline.round_bytes(share, context, read, settings.draft_vocabulary)
+            moved = roofline.round_bytes(share, context, read)
         else:
             moved = roofline.step_bytes(share, rows, context, read)
         bound, best = "memory", rows * hardware.copy_bandwidth / moved

@@ -8,6 +8,7 @@ from flashover.kernels.operands import NgramHash, PleWeights
 from flashover.model.loading import Loader
 from flashover.plan.layout import Capacity
 from flashover.plan.sizes import ring_length
+from flashover.spec.shapes import HASH_CONSTANTS, ple_embedding, ple_table
 
 
 class Ple:
@@ -16,13 +17,12 @@ class Ple:
         self.kernels = load.kernels
         self.project = load.matrix(prefix, "key_proj", "value_proj")
         multipliers, sizes, offsets = (
-            load.source.tensor(f"{prefix}ple_embedding.{name}", torch.int64)
-            for name in ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+            load.source.tensor(f"{ple_embedding(layer)}.{name}", torch.int64) for name in HASH_CONSTANTS
         )
         self.hashing = NgramHash(multipliers, sizes, offsets, config.boundary_token)
         key, query, conv = (load.norm(f"{prefix}norm_{x}").view(model.streams, -1) for x in ("key", "query", "conv"))
         self.weights = PleWeights(model.epsilon, config.ngram, key, query, conv, load.taps(prefix + "conv1d"))
-        self.table = load.tables[prefix + "ple_embedding.ngram_embedding"]
+        self.table = load.tables[ple_table(layer)]
         self.ring = load.zeros(capacity.slots, ring_length(config.reach, capacity.drafts), model.streams * model.hidden)
 
     def request_rows(self, batch: Batch) -> None:

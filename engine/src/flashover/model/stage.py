@@ -13,6 +13,7 @@ from flashover.model.head import Head
 from flashover.model.layer import HyperConnection, Layer
 from flashover.model.loading import Loader
 from flashover.plan.layout import Capacity
+from flashover.spec.shapes import EMBEDDING
 
 
 class Stage:
@@ -29,7 +30,7 @@ class Stage:
         )
         progress("Loading layers", 0, len(layers))
         if self.first:
-            self.embedding = load.tables["embed_tokens"]
+            self.embedding = load.tables[EMBEDDING]
         if self.last:
             self.read_for_head = HyperConnection(load, "hyper_connection_mixer.", gated=False)
             self.head = Head(load)

@@ -92,7 +92,8 @@ class Runner:
             f"{machine.device_name(self.device)} in {self.dtype}: up to {limits.slots} sequences of "
             f"{limits.max_model_len:,} tokens, sharing keys for {limits.pages * limits.page_size:,}",
             f"Speculation: {f'up to {limits.drafts} drafts a round' if limits.drafts else 'off'}",
-            f"Prefix reuse: {limits.snapshots} snapshots on the device and {limits.host_snapshots} in host memory",
+            f"Prefix reuse: {limits.snapshots} snapshot{'s' * (limits.snapshots != 1)} on the device and "
+            f"{limits.host_snapshots} in host memory",
             self.tables.summary,
             self.sums_summary,
             f"Kernels: {self.cache.compiled} compiled, {self.cache.reused} from the cache"

@@ -33,7 +33,8 @@ def test_the_sizes_are_those_that_a_rank_allocates(tmp_path, width):
     reads = [stage.read_for_head] + [
         r for layer in stage.layers for r in (layer.read_for_mixer, layer.read_for_experts)
     ]
-    matrices = [stage.head.weight, stage.layers[1].ple.project] + [matrix for r in reads for matrix in (r.down, r.up)]
+    matrices = [stage.head.weight, stage.layers[1].ple.project]
+    matrices += [matrix for read in reads for matrix in (read.weights.down, read.weights.up)]
     for layer in stage.layers:
         matrices += [layer.mixer.project, layer.mixer.output, layer.experts.project, layer.experts.shared_down]
         matrices += [layer.experts.gate_up.codes, layer.experts.down.codes]

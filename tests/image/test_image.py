@@ -64,8 +64,8 @@ def test_only_serve_is_opened_to_other_machines_and_arguments_stay_whole(fake):
 
 def make(*arguments):
     command = ["make", "-s", *arguments, f"PYTHON={sys.executable}"]
-    outer = {"MAKEFLAGS": "", "ARGS": ""}  # `make test ARGS=...` hands its variables down through both
-    return subprocess.run(command, cwd=ROOT, env=os.environ | outer, capture_output=True, text=True)
+    alone = {"PATH": os.environ["PATH"]}  # `make test ARGS=...` hands its variables down
+    return subprocess.run(command, cwd=ROOT, env=alone, capture_output=True, text=True)
 
 
 def test_images_get_the_names_that_the_chart_looks_for(fake):

@@ -78,3 +78,17 @@ class Driver:
         del stage.advance
         slots, logits = (torch.cat(column) for column in zip(*found, strict=True))
         return [logits[slots == slot] for slot in range(len(prompts))]
+
+
+def dense_matrices(stage):
+    """Every matrix of a whole model's stage, apart from the embedding and the routed experts."""
+    layers, reads = list(stage.layers), [stage.read_for_head]
+    matrices = [stage.head.weight, stage.layers[1].ple.project]
+    if (drafter := stage.drafter) is not None:
+        layers.append(drafter.layer)
+        reads.append(drafter.read_for_head)
+        matrices += drafter.from_token, drafter.from_stream
+    for layer in layers:
+        reads += layer.read_for_mixer, layer.read_for_experts
+        matrices += layer.mixer.project, layer.mixer.output, layer.experts.project, layer.experts.shared_down
+    return matrices + [matrix for read in reads for matrix in (read.weights.down, read.weights.up)]

@@ -6,7 +6,7 @@ from flashover.plan.layout import Machine, shard
 from flashover.plan.memory import Share
 from flashover.spec.checkpoint import open_checkpoint
 from flashover.spec.settings import Settings
-from tests.driver import Driver
+from tests.driver import Driver, dense_matrices
 from tests.oracle import random_model
 from tests.plan.lone_rank import only_rank_0
 
@@ -30,13 +30,8 @@ def test_the_sizes_are_those_that_a_rank_allocates(tmp_path, width):
     with only_rank_0():
         runner = Driver(tmp_path, plan=plan).runner
     config, stage = shard(census.config, width), runner.stage
-    reads = [stage.read_for_head] + [
-        r for layer in stage.layers for r in (layer.read_for_mixer, layer.read_for_experts)
-    ]
-    matrices = [stage.head.weight, stage.layers[1].ple.project]
-    matrices += [matrix for read in reads for matrix in (read.weights.down, read.weights.up)]
+    matrices = dense_matrices(stage)
     for layer in stage.layers:
-        matrices += [layer.mixer.project, layer.mixer.output, layer.experts.project, layer.experts.shared_down]
         matrices += [layer.experts.gate_up.codes, layer.experts.down.codes]
     assert sum(map(torch.numel, matrices)) * 4 == Share(census, range(4), width, "float32", False, {}).fixed["weights"]
     state, tokens = stage.layers[3].mixer.state, (runner.limits.pages + 1) * runner.limits.page_size

@@ -10,7 +10,7 @@ from flashover.plan.layout import Machine
 from flashover.plan.planner import share_of
 from flashover.spec.checkpoint import open_checkpoint
 from flashover.spec.settings import Settings
-from tests.driver import Driver
+from tests.driver import Driver, dense_matrices
 from tests.local import Local, tokens_of
 from tests.runner.test_speculation import DEVICES, HOT, drafts_after, prompt
 
@@ -72,12 +72,5 @@ def test_the_plan_counts_the_bytes_that_are_allocated(saved, device):
     runner = Driver(saved[0], device=device, **settings).runner
     machine, stage = Machine(False, 0, 0, 0), runner.stage
     share = share_of(open_checkpoint(str(saved[0])).census, machine, Settings(**settings), 1, range(4))
-    layers, drafter = [*stage.layers, stage.drafter.layer], stage.drafter
-    reads = [stage.read_for_head, drafter.read_for_head]
-    matrices = [stage.head.weight, stage.layers[1].ple.project, drafter.from_token, drafter.from_stream]
-    for layer in layers:
-        reads += layer.read_for_mixer, layer.read_for_experts
-        matrices += layer.mixer.project, layer.mixer.output, layer.experts.project, layer.experts.shared_down
-    matrices += [matrix for read in reads for matrix in (read.weights.down, read.weights.up)]
-    assert sum(matrix.nbytes for matrix in matrices) == share.dense_bytes
+    assert sum(matrix.nbytes for matrix in dense_matrices(stage)) == share.dense_bytes
     assert sum(tensor.nbytes for tensor in stage.paged_state()) == (runner.limits.pages + 1) * share.page

@@ -19,9 +19,8 @@ def batch_of(counts, chunk):
     return slots.batch(slots.layout([Row(slot, count) for slot, count in zip(STARTS, counts, strict=True)], chunk), 128)
 
 
-@pytest.mark.parametrize("kept", [[1, 2, 2], [5, 1, 3]])
-def test_trying_and_keeping_is_running_the_kept_tokens_alone(kernels, dtype, kept):
-    width, rate = max(kept), torch.logspace(-3, 1, C.value_heads, device=DEVICE)
+def operands(width, dtype):
+    rate = torch.logspace(-3, 1, C.value_heads, device=DEVICE)
     weights = DeltaNetWeights(
         C, 1e-6, randn(C.taps, C.channels, scale=0.5), rate, randn(C.value_heads), 1 + randn(C.value_width, scale=0.3)
     )
@@ -29,7 +28,13 @@ def test_trying_and_keeping_is_running_the_kept_tokens_alone(kernels, dtype, kep
         randn(3, ring_length(C.taps - 1, 4), C.channels, dtype=dtype),
         randn(3, C.value_heads, C.key_width, C.value_width, scale=0.1),
     )
-    projected = randn(3 * width, C.channels + C.values + 2 * C.value_heads, dtype=dtype)
+    return randn(3 * width, C.channels + C.values + 2 * C.value_heads, dtype=dtype), weights, state
+
+
+@pytest.mark.parametrize("kept", [[1, 2, 2], [5, 1, 3]])
+def test_trying_and_keeping_is_running_the_kept_tokens_alone(kernels, dtype, kept):
+    width = max(kept)
+    projected, weights, state = operands(width, dtype)
     batch, counts = batch_of([width] * 3, 1), torch.tensor(kept, dtype=torch.int32, device=DEVICE)
     whole, plain = clone(state), clone(state)
     expected = TWINS.deltanet(projected, weights, whole, batch)
@@ -42,3 +47,24 @@ def test_trying_and_keeping_is_running_the_kept_tokens_alone(kernels, dtype, kep
         assert torch.equal(ours.ring, whole.ring)
         each.keep_deltanet(ours.memory, corrections, batch.slots[::width].contiguous(), counts)
         assert_close(ours.memory, plain.memory, dtype)
+
+
+@pytest.mark.parametrize(
+    ("column", "fault"),
+    [(0, torch.inf), (C.keys, -torch.inf), (2 * C.keys, torch.inf), (-C.value_heads - 1, torch.nan), (-1, torch.nan)],
+    ids=["query", "key", "value", "beta", "decay"],
+)
+def test_a_draft_that_is_not_finite_fails_and_spares_the_tokens_before_it(either_set, dtype, column, fault):
+    projected, weights, state = operands(5, dtype)
+    batch, counts = batch_of([5] * 3, 1), torch.tensor([1, 3, 4], dtype=torch.int32, device=DEVICE)
+    place, slots = batch.before - counts.repeat_interleave(5), batch.slots[::5].contiguous()
+    spoiled, results = projected.clone(), []
+    spoiled[place == 0, column] = fault
+    for each, inputs in (TWINS, projected), (either_set, spoiled):
+        ours, corrections = clone(state), randn(3, 5, C.value_heads, correction_width(C))
+        results.append((each.try_deltanet(inputs, weights, ours, corrections, batch), ours.memory))
+        each.keep_deltanet(ours.memory, corrections, slots, counts)
+    (expected, expected_memory), (found, memory) = results
+    assert_close(found[place < 0], expected[place < 0], dtype)
+    assert_close(memory, expected_memory, dtype)
+    assert not found[place == 0].isfinite().all(1).any()

@@ -104,6 +104,25 @@ def test_a_rejected_draft_leaves_no_trace(plain, engine, right):
         assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_rejected_draft_that_is_not_finite_leaves_no_trace(saved, plain, device):
+    """The draft closes a block past the indexer's budget, and the second round runs over all that it stored."""
+    engine = Local(saved[0], device=device)
+    tokens, broken, slots = prompt(21, 3), 198, engine.runner.slots
+    (expected,) = plain.generate([tokens], 9)
+    assert broken not in tokens + expected
+    engine.runner.stage.embedding.rows[broken] = 0xFF  # NaN in every type
+
+    def plant(plan):
+        slot = plan.rows[0].slot
+        start = int(slots.lengths[slot]) + 1
+        slots.history[slot, start : start + 4] = torch.tensor([(tokens + expected)[start], broken, 1, broken])
+
+    engine.after_launch = plant
+    (updates,) = engine.updates(engine.request(tokens, 5))
+    assert [update.tokens for update in updates] == [expected[:1], expected[1:3], expected[3:5]]
+
+
 @pytest.mark.parametrize("rows", [1, 5])  # five are padded to six
 def test_sampled_answers_are_the_same_token_for_token(plain, engine, rows):
     prompts, before = [prompt(20 + 11 * index, index) for index in range(rows)], engine.scheduler.load

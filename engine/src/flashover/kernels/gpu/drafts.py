@@ -24,6 +24,11 @@ def _recall(CARD: constexpr, keys: Val, m: Val) -> Val:
     return found
 
 
+@triton.jit
+def _finite(x: Val) -> Val:
+    return tl.abs(x) < float("inf")
+
+
 @triton.jit(do_not_specialize=["count"])
 def _try(
     CARD: constexpr, projected: Ptr, ring: Ptr, memory: Ptr, corrections: Ptr, taps: Ptr, rate: Ptr, bias: Ptr,
@@ -50,20 +55,23 @@ def _try(
     begin(CARD)
 
     own, newest = projected + (first + token) * token_stride(C), ring + (start + token & LENGTH - 1) * C.channels
-    raw_qk, raw_v = tl.load(own + keys, inside, 0.0), tl.load(own + values, writes, 0.0)
+    raw_qk, raw_v = tl.load(own + keys, inside, 0.0), tl.load(own + values, inside, 0.0)
     beta, log_decay = gates(projected + (first + i % 8) * token_stride(C), head_rate, head_bias, head, i % 8 < count, C)
     qk = unit(silu(qk + from_row(own, taps, keys, token, inside, C))).to(dtype)
-    v = silu(v + from_row(own, taps, values, token, writes, C)).to(dtype).to(tl.float32)
+    v = silu(v + from_row(own, taps, values, token, inside, C)).to(dtype).to(tl.float32)
     # The ring is too long for these to meet another program's reads.
     tl.store(newest + keys, raw_qk, inside & (tl.program_id(0) == 0) & (head % group == 0))
     tl.store(newest + values, raw_v, writes)
 
     total = tl.reshape(tl.cumsum(tl.reshape(log_decay, (2, 8)), 1), (16,))
-    decay = tl.exp(tl.where((column >= 8) & (token >= column - 8), total[:, None] - total[None, :], -float("inf")))
-    overlaps, recalled = dot(CARD, qk, qk.T) * decay, tl.exp(total)[:, None] * _recall(CARD, qk, m)
-    solver = invert(CARD, tl.where(row > column, beta[:, None] * overlaps, 0.0), triton.next_power_of_2(MOST))
-    u = dot(CARD, solver, tl.where(writes, beta[:, None] * (v - recalled), 0.0))
-    o = dot(CARD, overlaps, u, recalled)
+    causal, decay = (column >= 8) & (token >= column - 8), tl.exp(total[:, None] - total[None, :])
+    overlaps = tl.where(causal, dot(CARD, qk, qk.T) * decay, 0.0)
+    recalled = tl.exp(total)[:, None] * _recall(CARD, qk, m)
+    lower, errors = beta[:, None] * overlaps, beta[:, None] * (v - recalled)
+    # Zero times NaN is NaN, so a draft that is not finite stays out of the products. Only its own output shows it.
+    solver = invert(CARD, tl.where((row > column) & _finite(lower), lower, 0.0), triton.next_power_of_2(MOST))
+    u = dot(CARD, solver, tl.where(writes & _finite(errors), errors, 0.0))
+    o = dot(CARD, overlaps, u, tl.where(_finite(errors), recalled, errors))
     tl.store(out + (first + token) * C.values + head * C.value_width + value[None, :], o, inside & ~is_key)
     written = corrections + ((slot * MOST + token) * C.value_heads + head) * WIDTH
     tl.store(written + C.key_width + value[None, :], u, writes)

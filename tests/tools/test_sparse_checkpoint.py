@@ -1,0 +1,24 @@
+import sys
+
+import pytest
+
+from flashover.spec.checkpoint import open_checkpoint, read_census
+from flashover.spec.synthetic import synthetic_config
+from tests.spec.header_files import published_entries
+from tools import sparse_checkpoint
+
+
+def test_it_has_the_published_tensors_but_for_the_vision_tower(published):
+    entries = published_entries(published, "nvidia_nvfp4").items()
+    expected = {name: (dtype, tuple(shape)) for name, (dtype, shape) in entries if ".visual." not in name}
+    assert sparse_checkpoint.tensors_of(synthetic_config()) == expected
+
+
+@pytest.mark.slow
+def test_it_opens_as_the_real_geometry_and_is_never_written_over(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", str(folder := tmp_path / "sparse")])
+    sparse_checkpoint.main()
+    assert open_checkpoint(str(folder)).census == read_census("synthetic:nvfp4")
+    with pytest.raises(SystemExit):
+        sparse_checkpoint.main()
+    assert "Name a new folder" in capsys.readouterr().err

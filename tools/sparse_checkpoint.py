@@ -1,0 +1,92 @@
+"""Writes a checkpoint with the text tensors of the published NVFP4 one, in sparse files that take almost no disk.
+
+Every weight is zero, so it is only good for timing the loader. The tensors lie in the order of their names, in files of
+about 5 GB, each with its wider types first.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from flashover.spec import shapes
+from flashover.spec.config import ModelConfig
+from flashover.spec.config_json import parse_config
+from flashover.spec.ngram_hash import ngram_hashes
+from flashover.spec.synthetic import synthetic_config
+
+Tensors = dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each name
+
+_BYTES = {"I64": 8, "F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
+_FILE = 5 * 10**9
+_SHARDS = 128
+_TEXT = "model.language_model."
+
+
+def tensors_of(raw: dict) -> Tensors:
+    config = parse_config(raw)
+    dense = shapes.dense_shapes(config) | {f"{shapes.EMBEDDING}.weight": (config.vocabulary, config.hidden)}
+    dense = {name if name == shapes.HEAD else _TEXT + name: shape for name, shape in dense.items()}
+    tensors: Tensors = {
+        name: ("I64" if name.endswith(shapes.HASH_CONSTANTS) else "BF16", shape)
+        for name, shape in (dense | shapes.mtp_shapes(config)).items()
+    }
+    for layer, hashed in ngram_hashes(raw, config).items():
+        table, shard = _TEXT + shapes.ple_table(layer), (hashed.rows // _SHARDS, config.ple.row_width)
+        tensors |= {f"{table}.shard_{number}.weight": ("F8_E4M3", shard) for number in range(_SHARDS)}
+        tensors[f"{table}.weight_scale"] = "BF16", (1,)
+    for layer in range(config.layers):
+        for name, rows, columns in _experts(config, layer):
+            tensors[f"{_TEXT}{name}.weight"] = "U8", (rows, columns // 2)
+            tensors[f"{_TEXT}{name}.weight_scale"] = "F8_E4M3", (rows, columns // 16)
+            tensors[f"{_TEXT}{name}.weight_scale_2"] = tensors[f"{_TEXT}{name}.input_scale"] = "F32", ()
+    for name, rows, columns in _experts(config, config.layers):
+        tensors[f"{name}.weight"] = "F8_E4M3", (rows, columns)
+        tensors[f"{name}.weight_scale_inv"] = "BF16", (rows // 128, columns // 128)
+    return tensors
+
+
+def write(folder: Path) -> None:
+    raw = synthetic_config() | {"quantization_config": {"quant_algo": "MIXED_PRECISION"}}
+    tensors = tensors_of(raw)
+    sizes = {name: math.prod(shape) * _BYTES[dtype] for name, (dtype, shape) in tensors.items()}
+    files: dict[str, list[str]] = {}
+    before = 0
+    for name in sorted(tensors):
+        files.setdefault(f"model-{before // _FILE + 1:05}.safetensors", []).append(name)
+        before += sizes[name]
+    for file, names in files.items():
+        header, end = {}, 0
+        for name in sorted(names, key=lambda name: -_BYTES[tensors[name][0]]):
+            start, end = end, end + sizes[name]
+            header[name] = {"dtype": tensors[name][0], "shape": tensors[name][1], "data_offsets": (start, end)}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / file).open("wb") as output:
+            output.write(len(text).to_bytes(8, "little") + text)
+            output.truncate(output.tell() + end)
+    places = {name: file for file, names in files.items() for name in names}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(raw))
+
+
+def _experts(config: ModelConfig, layer: int) -> Iterator[tuple[str, int, int]]:
+    for projection, (rows, columns) in shapes.expert_shapes(config).items():
+        for expert in range(config.experts.count):
+            yield f"{shapes.layer_module(config, layer)}.mlp.experts.{expert}.{projection}", rows, columns
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.sparse_checkpoint", description=__doc__)
+    parser.add_argument("folder", type=Path, help="a new folder")
+    folder = parser.parse_args().folder
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        parser.error(f"cannot make {folder} ({error.strerror}). Name a new folder, so that nothing is overwritten.")
+    write(folder)
+
+
+if __name__ == "__main__":
+    main()

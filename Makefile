@@ -15,7 +15,7 @@ PARTS ?= $(VARIANTS) operator chart
 IMAGE_OPTIONS = --registry "$(REGISTRY)" --tag "$(TAG)" --builder "$(BUILDER)" --flags $(ARGS)
 
 # These tests only compute, so they can share the cores. The others watch processes against the clock.
-COMPUTING := $(addprefix tests/,kernels model cli demo fuzz operator plan runner scheduler selftest spec tools weights)
+COMPUTING := $(addprefix tests/,kernels model cli demo fuzz operator plan promises runner scheduler selftest spec tools weights)
 
 BIN := .venv/bin
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null

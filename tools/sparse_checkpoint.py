@@ -18,7 +18,7 @@ from flashover.spec.synthetic import synthetic_config
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each name
 
-_BYTES = {"I64": 8, "F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
+_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 _FILE = 5 * 10**9
 _SHARDS = 128
 _TEXT = "model.language_model."
@@ -50,25 +50,38 @@ def tensors_of(raw: dict) -> Tensors:
 def write(folder: Path) -> None:
     raw = synthetic_config() | {"quantization_config": {"quant_algo": "MIXED_PRECISION"}}
     tensors = tensors_of(raw)
-    sizes = {name: math.prod(shape) * _BYTES[dtype] for name, (dtype, shape) in tensors.items()}
     files: dict[str, list[str]] = {}
     before = 0
     for name in sorted(tensors):
         files.setdefault(f"model-{before // _FILE + 1:05}.safetensors", []).append(name)
-        before += sizes[name]
+        before += _size(*tensors[name])
     for file, names in files.items():
-        header, end = {}, 0
-        for name in sorted(names, key=lambda name: -_BYTES[tensors[name][0]]):
-            start, end = end, end + sizes[name]
-            header[name] = {"dtype": tensors[name][0], "shape": tensors[name][1], "data_offsets": (start, end)}
+        widest_first = sorted(names, key=lambda name: -_BYTES[tensors[name][0]])
+        header, data_bytes = lay_out({name: tensors[name] for name in widest_first})
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        with (folder / file).open("wb") as output:
-            output.write(len(text).to_bytes(8, "little") + text)
-            output.truncate(output.tell() + end)
+        write_header(folder / file, text + b" " * (-len(text) % 8), data_bytes)
     places = {name: file for file, names in files.items() for name in names}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     (folder / "config.json").write_text(json.dumps(raw))
+
+
+def lay_out(tensors: Tensors) -> tuple[dict[str, dict], int]:
+    """Return the header of a file with these tensors end to end, and their bytes."""
+    header, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + _size(dtype, shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+    return header, end
+
+
+def write_header(path: Path, header: bytes, data_bytes: int) -> None:
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + data_bytes)
+
+
+def _size(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * _BYTES[dtype]
 
 
 def _experts(config: ModelConfig, layer: int) -> Iterator[tuple[str, int, int]]:

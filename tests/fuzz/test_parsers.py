@@ -17,7 +17,7 @@ from flashover.spec.checkpoint import DEMO, open_checkpoint
 from flashover.spec.settings import parse_size
 from tests.fuzz.mutations import mutated
 from tests.server.test_reply import FRAGMENTS, SCHEMAS, call, parse
-from tests.spec.header_files import write_header
+from tools.sparse_checkpoint import write_header
 
 
 def spliced(*fragments, most=8):

@@ -11,11 +11,11 @@ import yaml
 
 from flashover_operator.api.values import Images, Values
 from flashover_operator.cli import generate
+from tests.cluster.access import CHART
 from tests.operator.world import World, node, rig
 from tools import cluster_programs
 from tools.setup_env import ROOT
 
-CHART = ROOT / "charts" / "flashover"
 DIGEST = "sha256:" + "0" * 64
 
 

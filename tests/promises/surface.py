@@ -18,9 +18,9 @@ from flashover.server.metrics import Metrics
 from flashover.server.status import Status
 from flashover_operator import cli as operator_cli
 from flashover_operator.handlers.metrics import Metrics as OperatorMetrics
+from tests.cluster.access import CHART
 
 LISTED = Path(__file__).with_name("surface.txt")
-CHART = Path(__file__).parents[2] / "charts" / "flashover"
 
 
 def listed():

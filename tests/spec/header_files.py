@@ -3,13 +3,12 @@
 import csv
 import itertools
 import json
-import math
 
 import msgspec
 
 from tests.oracle import SMALL
+from tools.sparse_checkpoint import lay_out, write_header
 
-ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 TORCH_NAMES = {"uint8": "U8", "float8_e4m3fn": "F8_E4M3", "bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 TORCH_NAMES |= {"int32": "I32", "int64": "I64"}
 
@@ -21,17 +20,8 @@ def entries_of(tensors):
 
 
 def write_file(path, entries):
-    header, end = {"__metadata__": {"format": "pt"}}, 0
-    for name, (dtype, shape) in entries.items():
-        start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    write_header(path, msgspec.json.encode(header), end)
-
-
-def write_header(path, header, data_bytes):
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(8 + len(header) + data_bytes)
+    header, data_bytes = lay_out(entries)
+    write_header(path, msgspec.json.encode({"__metadata__": {"format": "pt"}} | header), data_bytes)
 
 
 def write_headers(folder, entries, config=SMALL_CONFIG, files=2):

@@ -5,8 +5,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import interpreter
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of ours
+    interpreter.hasten()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -1,5 +1,6 @@
 # make serve [MODEL=folder-or-name] [PORT=8000] [ARGS="--max-model-len 8192"]
 # make test [ARGS="-k demo"]
+# make test-quick [ARGS=tests/server]     no slow tests; unless ARGS names them, no kernels or servers either
 # make images [VARIANTS="cuda12 cpu"] [TAG=...] [BUILDER=podman] [ARGS="--build-arg BASE=..."]
 # make push REGISTRY=example.com/team     the same, and then publishes them and the chart
 # make smoke       the cluster suite on kind, which needs Linux and Docker
@@ -16,13 +17,15 @@ IMAGE_OPTIONS = --registry "$(REGISTRY)" --tag "$(TAG)" --builder "$(BUILDER)" -
 
 # These tests only compute, so they can share the cores. The others watch processes against the clock.
 COMPUTING := $(addprefix tests/,kernels model cli demo fuzz operator plan promises runner scheduler selftest spec tools weights)
+COMPILING := tests/kernels/test_compiling.py
+QUICK := -n auto --dist loadfile $(filter-out tests/kernels,$(COMPUTING))
 
 BIN := .venv/bin
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 CANDIDATES := python3 python3.14 python3.13 python3.12 python3.11
 PYTHON ?= $(shell for name in $(CANDIDATES); do $$name $(NEW_ENOUGH) && echo $$name && exit; done; echo python3)
 
-.PHONY: setup serve test test-quick check images push smoke generate setup-tests python
+.PHONY: setup serve test test-clocked test-compiling test-quick check images push smoke generate setup-tests python
 
 setup: python
 	@$(PYTHON) tools/setup_env.py
@@ -35,12 +38,20 @@ test: check
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -n auto --dist loadfile $(COMPUTING)
-	$(BIN)/pytest $(addprefix --ignore=,$(COMPUTING))
+	$(BIN)/pytest -n auto --dist loadfile $(COMPUTING) --ignore=$(COMPILING)
+	@$(MAKE) --no-print-directory -j2 test-clocked test-compiling
 endif
 
+# Some of these run make, which must not look for this one's job server.
+test-clocked:
+	MAKEFLAGS= $(BIN)/pytest $(addprefix --ignore=,$(COMPUTING))
+
+# It takes the time that the clocked tests leave idle, and reports in one piece.
+test-compiling:
+	@report=$$(nice -n 19 $(BIN)/pytest $(COMPILING) 2>&1); status=$$?; printf '\n%s\n' "$$report"; exit $$status
+
 test-quick: check
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" $(or $(ARGS),$(QUICK))
 
 check: setup-tests
 	$(BIN)/ruff check .

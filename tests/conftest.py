@@ -11,7 +11,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of ours
     interpreter.hasten()
 
-if "PYTEST_XDIST_WORKER" in os.environ:
+# Other processes share the cores, and torch's threads all wait for the one that has lost its core.
+if "PYTEST_XDIST_WORKER" in os.environ or not torch.cuda.is_available():
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import resource
 import weakref
 from contextlib import suppress
@@ -13,6 +14,15 @@ from flashover.plan.sizes import gib
 from flashover.spec.errors import SettingsError
 
 _PORTABLE_AND_MAPPED = 1 | 2
+_CLOSE_ON_EXEC = 1
+
+
+def new_memfd(name: str) -> int:
+    """Goes to the C library, since conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def map_bytes(size: int, descriptor: int | None = None) -> Tensor:

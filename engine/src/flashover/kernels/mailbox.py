@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
-from flashover.kernels.host_memory import HostMemory
+from flashover.kernels.host_memory import HostMemory, new_memfd
 from flashover.spec.errors import EngineError, FlashoverError
 from flashover.wire.ple import ANSWERED, ASKED, PULSE, STOPPED, TOKEN_BITS, Exchange, FileTable
 
@@ -22,7 +22,7 @@ class Mailbox:
     def __init__(self, table: FileTable, device: torch.device, ending: Future[FlashoverError]) -> None:
         """`ending` gets its result when the worker has gone."""
         self.table, self._ending = table, ending
-        self.descriptor = os.memfd_create("flashover-ple-buffer")
+        self.descriptor = new_memfd("flashover-ple-buffer")
         weakref.finalize(self, os.close, self.descriptor)
         self.exchange = exchange = Exchange(self.descriptor, table)
         self._memory = HostMemory(torch.from_numpy(exchange.memory).zero_(), device)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from flashover.kernels.host_memory import new_memfd
 from flashover.spec.errors import EngineError
 from flashover.wire import descriptors
 
@@ -33,7 +34,7 @@ class Siblings:
             return None
         if not self.leads:
             return self._receive()[1][0]
-        descriptor = os.memfd_create("flashover-table")
+        descriptor = new_memfd("flashover-table")
         os.ftruncate(descriptor, size)
         self._send(size, descriptor)
         return descriptor

@@ -7,12 +7,14 @@ import argparse
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
+from unittest import mock
 
 import torch
 from rich.console import Console
 
 from flashover.cli.bench import kernel_table
 from flashover.cli.options import read_overrides
+from flashover.comm.group import Group
 from flashover.kernels.kernel_set import kernels_for
 from flashover.launch.benchmark.rates import check_routing
 from flashover.plan import planner, roofline
@@ -51,7 +53,8 @@ def main() -> None:
     options = parser.parse_args()
     if not 1 <= min(options.sequences) <= max(options.sequences) <= 64:
         parser.error("give from 1 to 64 sequences")
-    with only_rank_0():
+    # A sum across ranks also adds each rank's own parts. Without it the next kernel does, as on one card.
+    with only_rank_0(), mock.patch.object(Group, "sum", lambda _, parts: parts):
         driver, share = start(options)
         card, bandwidth = machine.device_name(driver.runner.device), driver.runner.report(ceilings=True).copy_bandwidth
         print(f"Rank 0 of {WIDTH} on {card}, which copies {bandwidth / 1e9:,.0f} GB/s")

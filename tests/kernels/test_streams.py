@@ -5,7 +5,7 @@ from flashover.kernels.int8 import Int8
 from flashover.kernels.operands import StreamWeights, Update
 from tests.kernels.cases import CONFIG, DEVICE, TWINS, assert_close, randn
 
-SIZES = [(1, 4, CONFIG.hidden, CONFIG.stream_rank), (70, 4, CONFIG.hidden, CONFIG.stream_rank), (3, 3, 72, 12)]
+SIZES = [*((tokens, 4, CONFIG.hidden, CONFIG.stream_rank) for tokens in (1, 20, 40, 70)), (3, 3, 72, 12)]
 
 
 @pytest.mark.parametrize("tokens, count, hidden, _", SIZES)

@@ -65,7 +65,7 @@ def test_dense_products_beyond_the_range_of_float16(kernels, tokens, rows, colum
     assert_close(kernels.linear_parts(x, weight).sum(0), TWINS.linear_parts(x, weight)[0], torch.float32)
 
 
-@pytest.mark.parametrize("tokens", [9, 130])
+@pytest.mark.parametrize("tokens", [9, 20, 130])
 def test_mixing_at_the_real_rank(kernels, tokens):
     normed, up = randn(tokens, 4, 72, dtype=HALF), randn(4 * 72, 320, dtype=HALF, scale=320**-0.5)
     lowered = randn(2, tokens, 324, scale=4)

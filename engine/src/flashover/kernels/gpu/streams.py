@@ -119,7 +119,9 @@ def mix_tile(card: Card, tokens: int, dtype: torch.dtype) -> tuple[int, int, int
     """Tokens, columns, depth, warps and stages."""
     if not card.roomy(dtype):
         return 8, 16, 32, 4, 2
-    return (16, 8, 64, 2, 6) if tokens <= 64 else (64, 32, 64, 4, 3)
+    if tokens <= 16:
+        return 16, 8, 64, 2, 6
+    return (power_of_2(tokens), 8, 64, 4, 6) if tokens <= 64 else (64, 32, 64, 4, 3)
 
 
 def _pass_over_streams(

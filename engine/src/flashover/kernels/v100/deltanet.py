@@ -45,10 +45,12 @@ def _step(
     config, rows = weights.config, len(batch.rows)
     out = projected.new_empty(len(projected), config.values)
     most, width = (1, 0) if corrections is None else corrections.shape[1::2]
+    # With two blocks to a processor, one's state moves while the other computes. Drafts need twice the registers.
+    threads = 512 if corrections is None else 256
     program = Program.of(
-        "step", min(256, config.key_width * config.value_width // 4), KEY_WIDTH=config.key_width,
+        "step", min(threads, config.key_width * config.value_width // 4), KEY_WIDTH=config.key_width,
         VALUE_WIDTH=config.value_width, TAPS=config.taps, SILU=config.gate == "silu", EPSILON=float(weights.epsilon),
-        MOST=most,
+        MOST=most, TRYING=corrections is not None, RESIDENT=2,
     )  # fmt: skip
     launch(
         program, (config.value_heads, rows), projected, state.ring, state.memory, corrections, weights.taps,

@@ -37,7 +37,7 @@ def mix_streams(card: Card, launch: Launch, normed: Tensor, lowered: Tensor, up:
         return streams.mix_streams(card, normed, lowered, up)
     hidden, gate = streams.activate(card, normed, lowered, rank)
     out, columns = normed.new_empty(tokens, width), 16 if tokens <= 128 else 32
-    tile = {"TOKENS": 16 if tokens <= 16 else 64, "ROWS": count * columns, "DEPTH": 64}
+    tile = _token_tile(tokens) | {"ROWS": count * columns, "DEPTH": 64}
     program = Program.of("mix", 32 * count, **tile, STREAMS=count, HIDDEN=width, RANK=rank, Stored=stored_type(up))
     launch(program, (cdiv(width, columns), cdiv(tokens, tile["TOKENS"])), normed, hidden, *stored(up), out, tokens)
     return out, gate
@@ -47,11 +47,18 @@ def _suits(x: Tensor, weight: Rows) -> bool:
     return 1 < len(x) <= _MOST_TOKENS and x.dtype == torch.float16 and weight.shape[1] % 8 == 0
 
 
+def _token_tile(tokens: int) -> dict[str, int]:
+    """Fewer tokens leave the registers to more tiles in flight."""
+    size, ahead = (16, 3) if tokens <= 16 else (32, 2) if tokens <= 32 else (_MOST_TOKENS, 1)
+    return {"TOKENS": size, "AHEAD": ahead}
+
+
 def _product(launch: Launch, x: Tensor, weight: Rows, out: Tensor, parts: int) -> None:
     rows, columns = weight.shape
-    tall = 64 if cdiv(rows, 64) * parts >= _PROCESSORS * 3 // 4 else 32
+    enough = 3 * _PROCESSORS if len(x) <= 32 else _PROCESSORS * 3 // 4  # blocks, each of which reads all the tokens
+    tall = 64 if cdiv(rows, 64) * parts >= enough else 32
     program = Program.of(
-        "dense", 2 * tall, TOKENS=16 if len(x) <= 16 else _MOST_TOKENS, ROWS=tall, DEPTH=_DEPTH,
+        "dense", 2 * tall, **_token_tile(len(x)), ROWS=tall, DEPTH=_DEPTH,
         Out="half" if out.dtype == torch.float16 else "float", Stored=stored_type(weight),
     )  # fmt: skip
     span = cdiv(columns, _DEPTH * parts) * _DEPTH

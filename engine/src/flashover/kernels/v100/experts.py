@@ -1,5 +1,7 @@
 """The routed experts, in the layout of `gpu/unpack.py`."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,14 +13,24 @@ from flashover.kernels.operands import Routing
 from flashover.kernels.v100.program import Constant, Launch, Program
 from flashover.weights.packed import Packed
 
-# Each format's number in unpack.cuh, the types of its codes and scales, and the steps of it that fit the registers.
-_FORMATS = {
-    "dense": (0, "half", "float", 2),
-    "fp8": (1, "u8", "float", 5),
-    "nvfp4": (2, "short", "u32", 5),
-    "int4": (3, "short", "half", 5),
+
+class _Kind(NamedTuple):
+    number: int  # in unpack.cuh
+    code: str
+    scale: str
+    at_once: int  # the steps of a lone pair that fit the registers
+    ahead: int  # and the tiles of a few pairs
+
+
+_KINDS = {
+    "dense": _Kind(0, "half", "float", 2, 1),
+    "fp8": _Kind(1, "u8", "float", 5, 1),
+    "nvfp4": _Kind(2, "short", "u32", 5, 2),
+    "int4": _Kind(3, "short", "half", 5, 2),
 }
 _MOST_ALONE = 8  # tokens. So few rarely share an expert, and a tile's trip through shared memory costs more
+_ROWS = 128
+_SMALL_TILE_BYTES = 25 << 10  # of shared memory. Where fewer than four blocks fit, each may have more registers
 _BLOCKS_A_PROCESSOR = 12  # whole rounds, whether two, three or four fit at once
 
 
@@ -46,23 +58,23 @@ def _product(
     card: Card, launch: Launch, x: Tensor, weights: Packed, out: Tensor, routing: Routing, held: range, gated: bool
 ) -> None:
     (tokens, active), count, width, columns = routing.experts.shape, len(routing.counts), out.shape[-1], x.shape[1]
-    (number, code, scale, at_once), (block_rows, block_columns) = _FORMATS[weights.format.kind], weights.format.block
+    kind, (block_rows, block_columns) = _KINDS[weights.format.kind], weights.format.block
     constants: dict[str, Constant] = {
-        "FORMAT": number, "Code": code, "Scale": scale, "BLOCK_ROWS": block_rows, "BLOCK_COLUMNS": block_columns,
-        "N": width, "K": columns, "ACTIVE": active, "GATED": gated, "Out": "half" if gated else "float",
-        "Word": "u32" if scale == "half" else scale,
+        "FORMAT": kind.number, "Code": kind.code, "Scale": kind.scale, "BLOCK_ROWS": block_rows,
+        "BLOCK_COLUMNS": block_columns, "N": width, "K": columns, "ACTIVE": active, "GATED": gated,
+        "Out": "half" if gated else "float", "Word": "u32" if kind.scale == "half" else kind.scale,
     }  # fmt: skip
     pairs, first, last = tokens * active, (x, out, *weights.tensors(), routing.weights), (tokens, held.start, len(held))
     if tokens <= _MOST_ALONE:
         steps = cdiv(columns, 2 * RUN)
-        warps = min(4, cdiv(steps, at_once))
-        program = Program.of("single_experts", 32 * warps, **constants, AT_ONCE=min(at_once, cdiv(steps, warps)))
+        warps = min(4, cdiv(steps, kind.at_once))
+        program = Program.of("single_experts", 32 * warps, **constants, AT_ONCE=min(kind.at_once, cdiv(steps, warps)))
         launch(program, (cdiv(width * (1 + gated), 16), pairs), *first, routing.experts, *last)
         return
     # Few tokens only stream the weights, so small tiles keep more in flight. Many are bound by unpacking, once a tile.
-    group, rows, depth, resident = (16, 128, 64, 4) if experts.expected_load(routing) < 8 else (64, 128, 64, 2)
-    jobs = min(pairs, pairs // group + len(held)) * cdiv(width * (1 + gated), rows)
-    program = Program.of(
-        "grouped_experts", 128, **constants, EXPERTS=count, TOKENS=group, ROWS=rows, DEPTH=depth, RESIDENT=resident
-    )
+    fitting = min(4, card.shared_memory // _SMALL_TILE_BYTES)
+    group, ahead, resident = (16, kind.ahead, fitting) if experts.expected_load(routing) < 8 else (64, 1, 2)
+    jobs = min(pairs, pairs // group + len(held)) * cdiv(width * (1 + gated), _ROWS)
+    tile = {"TOKENS": group, "ROWS": _ROWS, "DEPTH": RUN, "AHEAD": ahead}
+    program = Program.of("grouped_experts", 128, **constants, **tile, EXPERTS=count, RESIDENT=resident)
     launch(program, (min(jobs, _BLOCKS_A_PROCESSOR * card.processors),), *first, routing.counts, routing.members, *last)

@@ -17,23 +17,23 @@ struct Unpacked {
   static constexpr int DEEP = DEPTH / 64, EACH = ROWS * DEEP * 2 / THREADS;
   Stack stack;
   int expert, first_row;
-  Unit units[EACH];
+  Unit units[AHEAD][EACH];
 
   // Eight threads in a row take both sides of every other row, which puts their stores in different banks.
-  template <class Visit> INLINE void each(Visit visit) {
+  template <class Visit> INLINE void each(int stage, Visit visit) {
     UNROLLED(i, EACH) {
       const u32 place = i * THREADS + threadIdx.x, band = place / (8 * DEEP);
-      visit(units[i], band / 2 * 8 + (place & 6) + band % 2, place / 8 % DEEP, place % 2);
+      visit(units[stage][i], band / 2 * 8 + (place & 6) + band % 2, place / 8 % DEEP, place % 2);
     }
   }
-  INLINE void fetch(int first) {
-    each([&](Unit& unit, int row, int run, int side) {
+  INLINE void fetch(int stage, int first) {
+    each(stage, [&](Unit& unit, int row, int run, int side) {
       const int matrix = GATED ? 2 * expert + row / OUTPUTS : expert;
       unit.fetch(stack, matrix, min(first_row + row % OUTPUTS, N - 1), first / 64 + run, side);
     });
   }
-  INLINE void put(Tile<ROWS, DEPTH>& tile) {
-    each([&](Unit& unit, int row, int run, int side) {
+  INLINE void put(int stage, Tile<ROWS, DEPTH>& tile) {
+    each(stage, [&](Unit& unit, int row, int run, int side) {
       UNROLLED(j, 4) tile.put(row, 64 * run + unit.column(side, j), unit.unpack(j));
     });
   }
@@ -73,7 +73,7 @@ KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, 
     const int skipped = (group - (expert ? memory.ends[expert - 1] : 0)) * TOKENS;
     const int live = min(TOKENS, memory.counts[expert] - skipped);
     Unpacked unpacked{stack, expert, first_row};
-    unpacked.fetch(0);
+    unpacked.fetch(0, 0);
     if (thread() < TOKENS) {
       const int pair = load(members + i64(first_held + expert) * tokens + skipped + min(thread(), live - 1));
       memory.sources[thread()] = GATED ? pair / ACTIVE : pair;

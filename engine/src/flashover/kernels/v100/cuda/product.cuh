@@ -1,4 +1,5 @@
 // A block's product of up to TOKENS inputs with ROWS rows of weights, DEPTH columns at a time. Warps share the rows.
+// The next AHEAD tiles of each are on their way to registers.
 #pragma once
 #include <tiles.cuh>
 
@@ -13,12 +14,12 @@ union Product {
 // Weights whose scales, if any, wait for the sums. `source(row, column)` gives eight of them.
 template <class Source> struct Plain {
   Source source;
-  Staged<ROWS, DEPTH, decltype(source(0, 0))> staged;
-  INLINE Plain(int start, Source source) : source(source) { fetch(start); }
-  INLINE void fetch(int first) {
-    staged.fetch([&](int row, int column) { return source(row, first + column); });
+  Staged<ROWS, DEPTH, decltype(source(0, 0))> staged[AHEAD];
+  INLINE Plain(int start, Source source) : source(source) { fetch(0, start); }
+  INLINE void fetch(int stage, int first) {
+    staged[stage].fetch([&](int row, int column) { return source(row, first + column); });
   }
-  INLINE void put(Tile<ROWS, DEPTH>& tile) { staged.put(tile); }
+  INLINE void put(int stage, Tile<ROWS, DEPTH>& tile) { staged[stage].put(tile); }
 };
 
 // `input(token)` points at a token's values, of which the columns from `start` to `stop` are summed. The first
@@ -28,17 +29,23 @@ template <int OUTPUTS, class Input, class Weights, class Finish>
 INLINE void product(Product& memory, int live, int start, int stop, Input input, Weights weights, Finish finish) {
   constexpr int STRIPS = TOKENS / 16, WIDE = ROWS / WARPS / 16;
   Sum sums[STRIPS][WIDE] = {};
-  Staged<TOKENS, DEPTH> inputs;
-  auto fetch = [&](int first) {
-    inputs.fetch([&](int token, int column) {
+  Staged<TOKENS, DEPTH> inputs[AHEAD];
+  auto fetch = [&](int stage, int first) {
+    inputs[stage].fetch([&](int token, int column) {
       return load_vector(input(token) + first + column, token < live && first + column < stop);
     });
   };
-  fetch(start);
-  _Pragma("unroll 1") for (int next = start + DEPTH; next < stop + DEPTH; next += DEPTH) {
-    inputs.put(memory.tiles.inputs);
-    weights.put(memory.tiles.weights);
-    if (next < stop) weights.fetch(next), fetch(next);
+  UNROLLED(stage, AHEAD) {
+    const int first = start + stage * DEPTH;
+    if (stage > 0 && first < stop) weights.fetch(stage, first);
+    fetch(stage, first);
+  }
+  _Pragma("unroll 1") for (; start < stop; start += AHEAD * DEPTH) UNROLLED(stage, AHEAD) {
+    const int next = start + (stage + AHEAD) * DEPTH;
+    if (start + stage * DEPTH >= stop) break;
+    inputs[stage].put(memory.tiles.inputs);
+    weights.put(stage, memory.tiles.weights);
+    if (next < stop) weights.fetch(stage, next), fetch(stage, next);
     __syncthreads();
     multiply<STRIPS>(sums, memory.tiles.inputs, memory.tiles.weights, 16 * WIDE * warp(), live);
     __syncthreads();

@@ -1,5 +1,5 @@
 // DeltaNet for one head of a row of up to MOST tokens, with the state in registers: a thread has four values of a band
-// of keys. With `corrections`, the tokens are only tried: what they would write goes there, and the state stays.
+// of keys. When TRYING, what the tokens would write goes to `corrections`, and the state stays.
 #include <tiles.cuh>
 
 constexpr int ACROSS = VALUE_WIDTH / 4, BANDS = THREADS / ACROSS, EACH = KEY_WIDTH / BANDS;
@@ -16,6 +16,7 @@ KERNEL step(const half* __restrict__ projected, half* ring, float* states, float
             const float* __restrict__ taps, const float* __restrict__ rate, const float* __restrict__ bias,
             const float* __restrict__ norm, half* out, const int* __restrict__ slots, const int* __restrict__ positions,
             int key_heads, int count, int length, int kept_width) {
+  if (!TRYING) count = 1;  // as a constant, it spares the registers of a loop
   const int head = blockIdx.x, heads = gridDim.x, group = heads / key_heads, first = blockIdx.y * count;
   const int channels = 2 * key_heads * KEY_WIDTH + heads * VALUE_WIDTH, stride = channels + heads * (VALUE_WIDTH + 2);
   const int start = load(positions + first), band = thread() / ACROSS, own = thread() % ACROSS;
@@ -91,14 +92,14 @@ KERNEL step(const half* __restrict__ projected, half* ring, float* states, float
       UNROLLED(j, 4) answered.at[j] += memory.overlaps[t] * correction.at[j];
       UNROLLED(j, 4) memory.outputs[t][4 * own + j] = answered.at[j] * (1 / sqrtf(KEY_WIDTH));
     }
-    if (corrections) {
+    if (TRYING) {
       float* written = corrections + ((slot * MOST + t) * heads + head) * kept_width;
       if (thread() < KEY_WIDTH) store(written + thread(), k[thread()]);
       if (band == 1) UNROLLED(j, 4) store(written + KEY_WIDTH + 4 * own + j, correction.at[j]);
       if (thread() == 0) store(written + KEY_WIDTH + VALUE_WIDTH, decay);
     }
   }
-  if (!corrections) UNROLLED(i, EACH) store(state + i * ACROSS, m[i]);
+  if (!TRYING) UNROLLED(i, EACH) store(state + i * ACROSS, m[i]);
   __syncthreads();
 
   for (int t = warp(); t < count; t += WARPS) {

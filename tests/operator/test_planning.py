@@ -199,6 +199,20 @@ def test_stages_of_unlike_width_find_the_one_way_onto_their_nodes():
     assert World([node("a", "v100", 4), node("b", "v100", 2)], stages=stages).settle().where == ["b", "a"]
 
 
+def test_overrides_replace_a_source_and_may_mount_a_volume_twice():
+    mounts = [{"name": "extra", "mountPath": f"/{part}", "subPath": part} for part in "ab"]
+    volumes = [{"name": "extra", "configMap": {"name": "c"}}, {"name": "tmp", "hostPath": {"path": "/scratch"}}]
+    container = {"name": "engine", "volumeMounts": mounts, "env": [{"name": "A", "value": "1"}]}
+    world = World(
+        env=[{"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}],
+        podOverrides={"spec": {"containers": [container], "volumes": volumes, "dnsPolicy": "Default"}},
+    ).settle()
+    engine = world.pods[0]["spec"]["containers"][0]
+    assert all(mount in engine["volumeMounts"] for mount in mounts) and container["env"][0] in engine["env"]
+    assert volumes[1] in world.pods[0]["spec"]["volumes"]
+    assert {each["spec"]["dnsPolicy"] for each in world.made if each["kind"] == "Pod"} == {"Default"}
+
+
 def test_settings_and_overrides_reach_the_pod_as_data():
     container = {"name": "engine", "resources": {"requests": {"cpu": "7"}}, "env": [{"name": "B", "value": "2"}]}
     world = World(

@@ -53,6 +53,7 @@ def unschedulable(message):
         (LOADING, waiting("CreateContainerConfigError", 'secret "a" not found'), "CannotStart", "not found"),
         (ended(1, "error: Node 1, rank 2: out of range"), READY, "Crashed", "out of range"),
         (ECHO, ended(137, "Loading"), "Crashed", "signal 9"),
+        (ECHO, ended(255, "error: no good"), "Crashed", "no good"),
         (READY, ended(0), "Stopped", "told to stop"),
     ],
 )
@@ -163,6 +164,16 @@ def test_a_version_that_never_becomes_ready_is_rolled_back(fate, nodes):
     assert world.edit(**SHORTER).settle(25, 100).reason == "RolledBack"
     assert (world.status["revision"], world.status["readyReplicas"], world.least_ready) == (good, 1, nodes is two_rigs)
     assert world.edit(engine={"maxNumSeqs": 4}).settle().reason == "Ready" and world.status["revision"] != good
+
+
+def test_a_spec_that_fails_only_in_a_new_place_is_not_taken_for_a_bad_one():
+    world = World([node("a", "h100", 4, "512Gi"), node("b", "v100", 4, "256Gi")], stages=None).settle()
+    good, (first,) = world.status["revision"], world.where
+    world.fates["engine"] = ended(1)
+    world.set_ready(first, False)
+    assert world.settle(25, 100).status["revision"] != good and world.reason != "RolledBack"
+    world.fates["engine"] = READY
+    assert world.settle(seconds=300).reason == "Ready"
 
 
 def test_a_first_version_has_nothing_to_go_back_to_and_keeps_trying():

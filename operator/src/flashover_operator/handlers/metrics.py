@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from flashover.spec.errors import SettingsError
 from flashover_operator.api.names import KIND, dig, name_of
 from flashover_operator.kube.client import Client
 from flashover_operator.kube.store import Store
@@ -49,7 +50,10 @@ class Metrics(Collector):
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         try:
-            await web.TCPSite(runner, host, port).start()
+            try:
+                await web.TCPSite(runner, host, port).start()
+            except OSError as error:
+                raise SettingsError(f"Cannot listen on {host}:{port} ({error.strerror}). Change --port.") from None
             yield
         finally:
             await runner.cleanup()

@@ -59,7 +59,10 @@ def log_in(account: Path | None) -> kopf.ConnectionInfo:
         if found := kopf.login_with_kubeconfig(settings=kopf.OperatorSettings(), logger=logging.getLogger(__name__)):
             return found
         raise SettingsError("There is no kubeconfig. Set KUBECONFIG or, in a pod, pass --service-account.")
-    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    try:
+        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    except KeyError as error:
+        raise SettingsError(f"{error.args[0]} is not set. Outside a pod, leave out --service-account.") from None
     return kopf.ConnectionInfo(
         server=f"https://{f'[{host}]' if ':' in host else host}:{port}",
         ca_path=str(account / "ca.crt"),

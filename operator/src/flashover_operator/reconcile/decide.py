@@ -91,7 +91,8 @@ class _Pass:
             and self.revisions.keys() >= {status.revision, status.last_ready_revision}
             and any(replica.failures >= _ATTEMPTS or replica.id in stalled for replica in new)
         ):
-            status.rolled_back = self.revisions[status.revision or ""].intent
+            failed, last = (self.revisions[name or ""].intent for name in (status.revision, status.last_ready_revision))
+            status.rolled_back = failed if failed != last else None  # otherwise only its place was at fault
             status.revision = status.last_ready_revision
         if status.rolled_back != self.intent:
             status.rolled_back = None

@@ -88,8 +88,9 @@ def _exit(ended: Object) -> Trouble:
         reason, message = "OOMKilled", "The kernel killed it for lack of memory. Raise its memory with podOverrides."
     elif code == 0:
         reason, message = "Stopped", "It was told to stop."
-    elif code > 128:
-        reason, message = "Crashed", f"It was killed by signal {code - 128}. The kubelet does that when a probe fails."
+    elif 128 < code <= 192:
+        probe = " The kubelet does that when a probe fails." if code - 128 in (9, 15) else ""
+        reason, message = "Crashed", f"It was killed by signal {code - 128}.{probe}"
     else:
         reason, message = "Crashed", lines[-1] if lines else f"It exited with status {code}."
     return _or_driver(Trouble(reason, message, "\n".join(lines), ended.get("finishedAt") or "", code))

@@ -18,6 +18,10 @@ MODEL, CACHE, LINK, KEY, RESULT = (f"/srv/{name}" for name in ("model", "cache",
 _USER = 65532
 _UNROUTING = 3  # seconds for proxies to hear that a pod is ending, before it begins to refuse requests
 _EXITING = 20  # seconds
+_FOR_JOBS_TOO = (
+    "securityContext", "serviceAccountName", "imagePullSecrets", "priorityClassName", "dnsConfig", "dnsPolicy",
+    "hostAliases",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ def _job(resource: Object, spec: Spec, role: str, arguments: list[str], body: Ob
     """The kubelet retries a job, with its own back-off. Any change gives it a new name, and so a new pod."""
     body["containers"][0] |= {"command": ["flashover-operator", role], "args": [*arguments, f"--result={RESULT}"]}
     overrides = spec.pod_overrides.spec.dump()
-    for key in ("securityContext", "serviceAccountName", "imagePullSecrets", "priorityClassName", "dnsConfig"):
+    for key in _FOR_JOBS_TOO:
         body = _merged(body, {key: overrides[key]} if key in overrides else {})
     name = f"{name_of(resource)}-{role}-{digest(resource['metadata']['uid'], body, node, length=6)}"
     body["restartPolicy"] = "OnFailure"
@@ -235,18 +239,20 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _merged(base: Any, patch: Any) -> Any:
+def _merged(base: Any, patch: Any, kind: str = "") -> Any:
     if isinstance(base, dict) and isinstance(patch, dict):
-        if "valueFrom" in patch:  # a variable has one source
+        has_one_source = kind in ("env", "volumes")
+        if "valueFrom" in patch or (has_one_source and patch.keys() - base.keys()):
             return patch
-        return base | {key: _merged(base.get(key), value) for key, value in patch.items()}
+        return base | {key: _merged(base.get(key), value, key) for key, value in patch.items()}
     if isinstance(base, list) and isinstance(patch, list):
         merged = list(base)
         for entry in patch:
             name = entry.get("name") if isinstance(entry, dict) else None
-            same = [at for at, old in enumerate(merged) if name and isinstance(old, dict) and old.get("name") == name]
+            known = base if kind == "volumeMounts" else merged  # one volume may be mounted twice
+            same = [at for at, old in enumerate(known) if name and isinstance(old, dict) and old.get("name") == name]
             if same:
-                merged[same[0]] = _merged(merged[same[0]], entry)
+                merged[same[0]] = _merged(merged[same[0]], entry, kind)
             else:
                 merged.append(entry)
         return merged

@@ -38,3 +38,18 @@ def test_half_a_matrix_reads_half_of_its_bytes(source, monkeypatch, axis):
     whole = sum(read)
     source.piece(OUTPUT, torch.float32, axis, range(128, 256))
     assert sum(read) - whole == pytest.approx(whole / 2, rel=0.02)  # both halves need a row's one scale
+
+
+def four_axes(weight):
+    parts, value = FORMATS["fp8-block"](weight)
+    return {"weight": parts["weight"], "weight_scale": parts["weight_scale_inv"][:, None, :, None].contiguous()}, value
+
+
+@pytest.mark.parametrize("form, rows", [(four_axes, 200), (FORMATS["int4-zeros-32"], 8)])
+def test_pieces_of_scales_with_four_axes_and_of_zeros_in_one_word(form, rows, tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMATS, "odd", form)
+    model = random_model(**WIDE, num_hidden_layers=1, ple_layer_ids=[], vocab_size=rows)
+    whole = write_checkpoint(model, tmp_path, dense="odd").lm_head.weight
+    source = open_weights(open_checkpoint(str(tmp_path)), torch.device("cpu"))
+    assert torch.equal(source.piece(HEAD, torch.float32, 0, range(rows // 2, rows)), whole[rows // 2 :])
+    assert torch.equal(source.piece(HEAD, torch.float32, 1, range(128, 256)), whole[:, 128:])

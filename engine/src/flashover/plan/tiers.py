@@ -22,7 +22,8 @@ def split_tables(census: Census, machines: Sequence[Machine], plan: Plan, settin
     """By default a node pins all its rows or none. Cached pages of the files keep the rows that text really uses."""
     on_device = device_rows(census, settings)
     splits: dict[int, TableSplit] = {}
-    for node, host_free in {machine.node: machine.host_free for machine in machines}.items():
+    for node in dict.fromkeys(machine.node for machine in machines):
+        host_free = min(machine.host_free for machine in machines if machine.node == node)
         layers = [layer for stage in plan.stages if machines[stage.ranks[0]].node == node for layer in stage.layers]
         rest = {layer: table.rows - on_device[layer] for layer, table in census.ple_tables.items() if layer in layers}
         others = host_besides_tables(census, machines, plan, node)

@@ -1,7 +1,7 @@
 """Finds the bytes that hold some rows or columns of a stored matrix."""
 
 from dataclasses import dataclass
-from math import lcm
+from math import lcm, prod
 
 from flashover.spec.headers import Stored
 from flashover.spec.stacks import Stack
@@ -17,11 +17,13 @@ class Window:
 def find_window(stack: Stack, axis: int, which: range) -> Window:
     size, parts = stack.shape[axis], [part[0] for part in stack.parts]
     along = 1 - axis if stack.layout.spelling == "autoawq" else axis  # it stores everything transposed
-    shapes = [(*part.shape, 1, 1)[:2] for part in parts]
+    shapes = [((*part.shape, 1)[0], prod(part.shape[1:])) for part in parts]
     extents = [shape[along] for shape in shapes if shape[along] > 1]  # one scale for the whole axis is simply kept
     ragged = size % stack.layout.format.block[axis] or any(size % extent for extent in extents)
     packed_zeros = len(parts) == 3 and stack.layout.format.kind == "int4"
-    unit = size if ragged or (packed_zeros and size % 8) else lcm(*(size // extent for extent in extents))
+    unit = (
+        size if ragged or (packed_zeros and (size % 8 or size == 8)) else lcm(*(size // extent for extent in extents))
+    )
     covers = range(which.start // unit * unit, -(-which.stop // unit) * unit)
 
     window = Window(covers, [], [])

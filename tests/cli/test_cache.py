@@ -35,8 +35,9 @@ def test_listing(folder):
     for arguments in ["--cache-dir", folder], ["list", "--cache-dir", folder], ["--cache-dir", folder, "list"]:
         output = cache(*arguments).output
         assert re.findall(r"^  (\w+) .* (\d) entr", output, re.M) == [("sm70", "2"), ("sm90", "1"), ("unusable", "1")]
-    entries = json.loads(cache("list", "--json", "--cache-dir", folder).output)["entries"]
-    assert {entry["name"] for entry in entries} == {"a", "b", "c", None}
+    for arguments in ["list", "--json"], ["--json", "list"]:
+        entries = json.loads(cache(*arguments, "--cache-dir", folder).output)["entries"]
+        assert {entry["name"] for entry in entries} == {"a", "b", "c", None}
     assert "0 entries" in cache("--cache-dir", folder / "absent").output
 
 

@@ -1,6 +1,8 @@
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,18 @@ def test_no_server():
         result = chat("--url", f"127.0.0.1:{reserved.getsockname()[1]}")
     assert result.returncode == 1
     assert "Start a server with `flashover serve`" in result.stderr
+
+
+def test_a_server_of_another_kind():
+    class Page(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n<html>")
+
+    with HTTPServer(("127.0.0.1", 0), Page) as other:
+        threading.Thread(target=other.handle_request, daemon=True).start()
+        result = chat("--url", f"127.0.0.1:{other.server_port}")
+    assert result.returncode == 1
+    assert result.stderr.endswith("not with a list of models. Check --url.\n")
 
 
 def test_the_client_example_runs(server):

@@ -81,6 +81,7 @@ def test_plan_reads_the_file_that_serve_reads(file):
         ("tool_call_parser: qwen3_xml", "always parsed"),
         ("max-model-len: 1\nmax_model_len: 2", "set twice"),
         ("enable-prefix-caching: maybe", "true or false"),
+        ("api_key: [hidden, other]", "api-key is a list"),
         ("- port", "must give each setting a value"),
         ("port: 1\napi-key: hidden: x", "at line 2, column 16"),
     ],

@@ -102,6 +102,21 @@ def test_any_path_through_a_forced_call_is_a_valid_call(thinking, tool_choice):
     assert (max(counts) > 1) == (tool_choice == "required")
 
 
+WORDS = {"type": ["string", "null"], "oneOf": [{"const": "None"}, {"const": "1"}]}
+NAMED = {"type": "object", "properties": {"word": WORDS}, "required": ["word"]}
+
+
+@pytest.mark.parametrize("schema", [NAMED, {"$ref": "#/$defs/Named", "$defs": {"Named": NAMED}}])
+def test_listed_strings_are_enforced_through_branches_and_stay_strings(schema):
+    outputs = [wander(choice_for([tool("say", schema, strict=True)], "required", False), seed) for seed in range(12)]
+    assert {call.arguments["word"] for output in outputs for call in output.tool_calls} == {"None", "1"}
+
+
+def test_a_grammar_s_failure_is_told_with_its_cause():
+    with pytest.raises(EngineError, match=r"^The grammar does not compile\.$"):
+        choice_for(regex="a").advance(Update(0, finish="failed", error="The grammar does not compile."), Output())
+
+
 def allowing(mode, name):
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [tool(name, None)]}}
 
@@ -174,6 +189,7 @@ def test_a_matcher_at_its_end_and_after_an_error():
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json_schema": {"enum": [f"{number:0100}" for number in range(11000)]}}, "larger than 1 MiB"),
         ({"regex": "(a"}, "pattern"),
+        ({"json_schema": {"enum": {1, 2}}}, "plain JSON"),
         ({"tools": [tool("forecast", ODD[0]["function"]["parameters"], strict=True)]}, "look-around"),
         ({"tool_choice": "required"}, "no tool to call"),
     ],

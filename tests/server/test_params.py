@@ -50,11 +50,17 @@ def test_each_choice_has_its_own_64_bit_seed(seed):
         ("stop", [""]),
         ("stop", 5),
         ("stop_token_ids", ["a"]),
+        ("ignore_eos", "false"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value):
     with pytest.raises(InvalidRequest, match=name):
         SamplingParams(**{name: value})
+
+
+def test_stop_tokens_may_be_numpy_s():
+    for tokens in np.array([3, 4]), [np.int64(3), np.int32(4)]:
+        assert SamplingParams(stop_token_ids=tokens).stop_token_ids == (3, 4)
 
 
 def test_a_bad_default_is_the_checkpoint_s_fault():

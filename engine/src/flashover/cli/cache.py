@@ -48,7 +48,7 @@ def compile(
 
 @app.callback(invoke_without_command=True)
 def _default(context: typer.Context, cache_dir: options.CacheDir = None, as_json: AsJson = False) -> None:
-    context.obj = cache_dir
+    context.obj, context.meta["json"] = cache_dir, as_json
     if context.invoked_subcommand is None:
         show(context, None, as_json)
 
@@ -60,7 +60,7 @@ def show(context: typer.Context, cache_dir: options.CacheDir = None, as_json: As
     groups: dict[tuple[str, str], list[Listed]] = defaultdict(list)
     for each in cache.entries():
         groups[(each.entry.architecture, each.entry.toolchain) if each.entry else ("unusable", "")].append(each)
-    if as_json:
+    if as_json or context.meta["json"]:
         entries = [
             {"file": str(each.path), "name": each.entry and each.entry.name, "architecture": architecture,
              "toolchain": toolchain, "bytes": each.size, "used": each.used}

@@ -31,7 +31,7 @@ def chat(
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
     try:
         with httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(None, connect=10)) as client:
-            model = _checked(client.get("/models")).json()["data"][0]["id"]
+            model = _model(_checked(client.get("/models")))
             body = {"model": model, "stream": True, "temperature": temperature, "reasoning_effort": reasoning_effort}
             interactive = quick is None and sys.stdin.isatty()
             for line in [quick] if quick is not None else _typed(model) if interactive else sys.stdin:
@@ -48,6 +48,13 @@ def chat(
         raise FlashoverError(
             f"No answer from {base} ({error}). Start a server with `flashover serve`, or name another with --url."
         ) from None
+
+
+def _model(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["data"][0]["id"])
+    except (ValueError, LookupError, TypeError):
+        raise FlashoverError(f"{response.url} answered, but not with a list of models. Check --url.") from None
 
 
 def _typed(model: str) -> Iterator[str]:

@@ -32,8 +32,7 @@ def _apply(ctx: typer.Context, path: str | None) -> None:
     del known["config"]
     defaults: dict[str, Any] = {}
     problems = []
-    for key, value in _entries(path):
-        name = key.strip().lstrip("-").replace("_", "-").lower()
+    for name, value in _entries(path):
         if (option := known.get(name)) is None:
             problems.append(explain_unknown(name, known, dashes=""))
         elif option.name in defaults:
@@ -63,13 +62,20 @@ def _entries(path: str) -> list[tuple[str, str | None]]:
             return []
         if not isinstance(root, yaml.MappingNode):
             raise SettingsError(f"{path} must give each setting a value, as in `max-model-len: 32K`.")
-        return [(_spell(key) or "", _spell(value)) for key, value in root.value]
+        for key, value in root.value:
+            if _name(key) in _NAMES and isinstance(value, yaml.SequenceNode) and len(value.value) > 1:
+                raise SettingsError(f"In {path}, {_name(key)} is a list, but takes one value. Keep one.")
+        return [(_name(key), _spell(value)) for key, value in root.value]
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         if isinstance(error, SettingsError):
             raise
         mark = getattr(error, "problem_mark", None)  # the library's own message would quote the line, and so a key
         where = f" at line {mark.line + 1}, column {mark.column + 1}: {error.problem}" if mark else ""  # type: ignore[union-attr]
         raise SettingsError(f"{path} is not valid YAML or JSON{where}. Correct it.") from None
+
+
+def _name(key: yaml.Node) -> str:
+    return (_spell(key) or "").strip().lstrip("-").replace("_", "-").lower()
 
 
 def _spell(node: yaml.Node) -> str | None:

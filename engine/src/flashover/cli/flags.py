@@ -33,7 +33,7 @@ _VLLM_FLAGS = {
     "calculate-kv-scales": f"{_AUTOMATIC} with --kv-cache-dtype int8, every key has its own scale.",
     "mamba-cache-mode prefix-caching-hash-algo": "Prefix reuse is on by default. --no-enable-prefix-caching ends it.",
     "num-gpu-blocks-override": "Use --kv-cache-memory-bytes.",
-    "cpu-offload-gb": "Only the PLE table leaves the cards. Use --ple-host-memory and --ple-device-memory.",
+    "cpu-offload-gb": "Of the layers, only PLE leaves the cards. Use --ple-host-memory and --ple-device-memory.",
     "swap-space kv-offloading-size": "Use --snapshot-host-memory. An evicted sequence is recomputed.",
     "guided-decoding-backend structured-outputs-config": f"{_AUTOMATIC} response_format always works.",
     "limit-mm-per-prompt mm-processor-kwargs mm-encoder-tp-mode mm-processor-cache-gb skip-mm-profiling": (

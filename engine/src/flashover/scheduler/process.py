@@ -45,8 +45,8 @@ class _Arrivals:
             del self.compiling[request.id]
             try:
                 self._scheduler.add(request, matcher.result())
-            except FlashoverError:
-                failures.append(Update(request.id, finish="failed"))
+            except FlashoverError as error:
+                failures.append(Update(request.id, finish="failed", error=str(error)))
         return failures
 
 

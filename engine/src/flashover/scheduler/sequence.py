@@ -86,7 +86,8 @@ class Sequence:
 
         tokens, finish = self._until_the_end(result)
         if self.matcher and not self.matcher.accept(tokens):
-            return Update(request.id, finish="failed")
+            error = "The schema or pattern proved too complex to enforce. Simplify it."
+            return Update(request.id, finish="failed", error=error)
         cached = 0 if self.generated else self.cached or 0
         self.generated += tokens
         prompt_scores, self.prompt_scores = self.prompt_scores, []

@@ -66,12 +66,15 @@ def _type_arguments(values: dict[str, str], schema: Mapping[str, Any]) -> dict[s
     required = [key for branch in forms if isinstance(keys := branch.get("required"), list) for key in keys]
     arguments: dict[str, Any] = {}
     for key, text in values.items():
-        types: set[str] = set()
+        leaves: list[Mapping[str, Any]] = []
         for branch in forms:
             if isinstance(properties := branch.get("properties"), Mapping):
-                types.update(*map(types_of, branches(properties.get(key), schema)))
+                leaves += branches(properties.get(key), schema)
+        types = {name for leaf in leaves for name in types_of(leaf)}
         nothing = types and "string" not in types and text.strip() in ("", "None", "null")
-        if nothing and "null" in types:
+        if any(text in listed_values(leaf) for leaf in leaves):
+            arguments[key] = text
+        elif nothing and "null" in types:
             arguments[key] = None
         elif not nothing or key in required:
             arguments[key] = _convert(text, types)
@@ -93,12 +96,16 @@ def _convert(text: str, types: set[str]) -> Any:
     return value if _JSON_TYPES.get(type(value), set()) & types else text
 
 
+def listed_values(schema: Mapping[str, Any]) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
 def types_of(schema: Mapping[str, Any]) -> set[str]:
     declared = schema.get("type")
     if declared is not None:
         return {name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)}
-    examples = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(examples, list):
+    if examples := listed_values(schema):
         return {name for example in examples for name in _JSON_TYPES.get(type(example), {"string"})}
     return {"object"} if "properties" in schema else {"array"} if "items" in schema else set()
 

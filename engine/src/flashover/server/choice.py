@@ -29,8 +29,7 @@ class Choice:
     def advance(self, update: Update, output: Output) -> None:
         """Write into `output` what the update adds to the answer."""
         if update.finish == "failed":
-            other = "The schema or pattern proved too complex to enforce, so simplify it. Or else: "
-            raise EngineError(other * bool(self.request.grammar) + _NOT_FINITE)
+            raise EngineError(update.error or _NOT_FINITE)
         self.prompt_scores += update.prompt_scores
         if not self.generated:
             self.cached = output.cached_tokens = update.cached

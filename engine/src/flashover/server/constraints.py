@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from flashover.server import limits
-from flashover.server.calls import branches, types_of
+from flashover.server.calls import branches, listed_values, types_of
 from flashover.server.conversation import Offer
 from flashover.server.params import SamplingParams
 from flashover.spec.checkpoint import DEMO
@@ -70,7 +70,10 @@ def _answer(params: SamplingParams) -> str | None:
 
 
 def _json(schema: Mapping[str, Any], style: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': style}, ensure_ascii=False)}"
+    try:
+        return f"%json {json.dumps({**schema, 'x-guidance': style}, ensure_ascii=False)}"
+    except TypeError as error:
+        raise InvalidRequest(f"A schema must be plain JSON: {error}.") from None
 
 
 def _literal(text: str) -> str:
@@ -104,8 +107,10 @@ class _Rules:
 
     def parameters(self, schema: Mapping[str, Any], strict: bool, enforced: bool) -> str:
         """They come in the schema's order, as the keys of a JSON answer do."""
-        properties, required = schema.get("properties"), schema.get("required")
-        open_ended = schema.get("additionalProperties") or schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
+        forms = [form for form in branches(schema, schema) if form.keys() & {"properties", "anyOf", "oneOf"}]
+        form = {**schema, **forms[0]} if len(forms) == 1 else schema  # the root may only refer to it
+        properties, required = form.get("properties"), form.get("required")
+        open_ended = form.get("additionalProperties") or form.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
         if not enforced or (not properties and open_ended):
             return "any_parameters"
         needed = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
@@ -119,15 +124,14 @@ class _Rules:
         return " ".join(parts)
 
     def _value(self, schema: Any, root: Mapping[str, Any], strict: bool) -> str:
-        leaves = [branch for branch in branches(schema, root) if types_of(branch)]
+        leaves = [branch for branch in branches(schema, root) if types_of(branch) and not _defers(branch, root)]
         if not leaves:
             return "text"
         if not any("string" in types_of(leaf) for leaf in leaves):
             return self._as_json(schema, root, strict)
         choices = []
         for leaf in leaves:  # a string is written bare, so it cannot be left to JSON's rules
-            values = [leaf["const"]] if "const" in leaf else leaf.get("enum")
-            if isinstance(values, list) and values:
+            if values := listed_values(leaf):
                 spelled = (value if isinstance(value, str) else json.dumps(value) for value in values)
                 choices += [_literal(f"\n{value}\n</parameter>") for value in spelled]
                 continue
@@ -155,6 +159,13 @@ class _Rules:
         if (moved := _move_references(schema)) != schema:
             schema = moved | {"$defs": {"root": _move_references(root)}}
         return f'"\\n" {_json(schema, _ARGUMENT_STYLE | {"lenient": not strict})} "\\n</parameter>"'
+
+
+def _defers(schema: Mapping[str, Any], root: Mapping[str, Any]) -> bool:
+    """Whether it names a type and leaves the rest to its branches, as a string with a `oneOf` of constants does."""
+    ends = [branch for branch in branches(schema, root)[1:] if len(branches(branch, root)) == 1]
+    narrows = schema.keys() & {"enum", "const", "pattern", "minLength", "maxLength"}
+    return bool(ends) and not narrows and all(map(types_of, ends))
 
 
 def _move_references(schema: Any) -> Any:

@@ -134,7 +134,10 @@ def left_out(kind: str) -> str:
 
 def read_variables(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the template's variables, with `reasoning_effort` as the nearest level that it knows."""
-    variables = dict(given)
+    try:
+        variables = dict(given)
+    except (TypeError, ValueError):
+        raise InvalidRequest("chat_template_kwargs must be an object, which gives each variable its value.") from None
     if (thinking := variables.get("enable_thinking")) is None:
         variables.pop("enable_thinking", None)
     elif not isinstance(thinking, bool):

@@ -75,20 +75,24 @@ class SamplingParams:
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise InvalidRequest("stop must be a string or a list of strings, and none may be empty.")
-        tokens = self.stop_token_ids or ()
-        if not isinstance(tokens, Sequence) or not all(type(token) is int for token in tokens):
+        given = self.stop_token_ids.tolist() if hasattr(self.stop_token_ids, "tolist") else self.stop_token_ids or ()
+        tokens = tuple(map(plain_number, given)) if isinstance(given, Sequence) else None
+        if tokens is None or not all(type(token) is int for token in tokens):
             raise InvalidRequest("stop_token_ids must be a list of token ids.")
         limits.check_count("stop", stop, limits.STOPS)
         limits.check_count("stop_token_ids", tokens, limits.TOKEN_IDS)
         if any(len(text) > limits.STOP_LENGTH for text in stop):
             raise InvalidRequest(f"A string in stop is longer than {limits.STOP_LENGTH} characters. Shorten it.")
         object.__setattr__(self, "stop", tuple(stop))
-        object.__setattr__(self, "stop_token_ids", tuple(tokens))
+        object.__setattr__(self, "stop_token_ids", tokens)
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _read_biases(self.logit_bias))
         self._check_texts()
 
     def _check_texts(self) -> None:
+        for name in "ignore_eos", "skip_special_tokens":
+            if isinstance(getattr(self, name), str):
+                raise InvalidRequest(f"{name} must be true or false, without quotes.")
         if not isinstance(self.cache_salt, str | None) or len(self.cache_salt or "") > limits.SALT_LENGTH:
             raise InvalidRequest(f"cache_salt must be a string of at most {limits.SALT_LENGTH:,} characters.")
         if not isinstance(self.json_schema, Mapping | None):

@@ -46,6 +46,7 @@ class Update(Struct, frozen=True, omit_defaults=True):
     prompt_scores: list[TokenScore] = []  # with the first token: one for each of the prompt's tokens but the first
     finish: Finish | None = None
     cached: int = 0  # with the first token: how many of the prompt's tokens were not computed again
+    error: str = ""  # why it failed, unless its logits were not finite
 
 
 class Load(Struct, frozen=True):

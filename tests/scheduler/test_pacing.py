@@ -43,6 +43,17 @@ def test_streams_keep_moving_while_long_prompts_are_read(decode, fixed, rate):
     assert lone / (max(times[0] for times in rig.times.values()) - began) > 0.7
 
 
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_prompts_keep_two_thirds_of_the_time_on_cards_that_decode_slowly(drafts):
+    rig = large(cost=lambda plan: 0.1 + (not plan.verify) * tokens_of(plan) / 3000, drafts=drafts)
+    rig.add(request(0, 100, 5000))
+    for _ in range(40):
+        rig.step()
+    began = rig.now
+    rig.add(request(1, 30_000, 1)).drain()
+    assert 30_000 / 3000 / (rig.times[1][0] - began) > 0.6
+
+
 def flow(cost):
     """Return the longest gap, the seconds to read one 64K prompt and the sizes of its steps, after another alone."""
     rig = large(cost=lambda plan: 0.005 if all(row.count == 1 for row in plan.rows) else cost(tokens_of(plan)))

@@ -22,15 +22,15 @@ class Pace:
         total = self.tokens + decoding
         return total - total % (1 << self.tokens.bit_length() - 4) - decoding
 
-    def record(self, prompt_tokens: int, plain: bool, sent: float, now: float) -> None:
-        """Take in a step's result. `plain` is true for a step with one token in each row."""
+    def record(self, prompt_tokens: int, sent: float, now: float) -> None:
+        """Take in a step's result."""
         # A step that found a pipeline empty passed the stages one by one, with no other step beside it.
         queued = self._last_result > sent
         seconds = max(now - self._last_result if queued else (now - sent) / self._stages, 1e-6)
         self._last_result = now
         if prompt_tokens:
             self.tokens = max(_LEAST, min(self._adjust(prompt_tokens, seconds), self._most))
-        elif plain:
+        else:
             self._decoding += (min(seconds, 2 * self._decoding or seconds) - self._decoding) / 8
 
     def _adjust(self, tokens: int, seconds: float) -> int:

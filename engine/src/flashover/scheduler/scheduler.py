@@ -79,7 +79,7 @@ class Scheduler:
     def record(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
         flight = self._in_flight.popleft()
-        self._pace.record(flight.prompt_tokens, not flight.verify, flight.sent, self._clock())
+        self._pace.record(flight.prompt_tokens, flight.sent, self._clock())
         updates = (
             self._record_row(sequence, start, flight.verify, row)
             for (sequence, start), row in zip(flight.owners, result.rows, strict=True)

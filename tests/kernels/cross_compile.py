@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from flashover.kernels.ahead import META, compiling_kernels
 from flashover.plan.capacity import largest_capacity
-from flashover.runner.rehearsal import rehearse
+from flashover.runner import rehearsal
 from flashover.spec.checkpoint import open_checkpoint
 from flashover.spec.compile_cache import CompileCache
 from flashover.spec.settings import Settings
@@ -43,7 +43,8 @@ def warmed_up(checkpoint, kernels, dtype, width=1, slots=16, drafts=4, **more):
     """Return the lanes of a stage's first rank. Its first PLE table is read through the worker."""
     settings = Settings(max_num_seqs=slots, speculative_tokens=drafts, **more)
     capacity = largest_capacity(checkpoint.config, settings)
-    return rehearse(checkpoint.census, kernels, dtype, width, capacity, {min(checkpoint.census.ple_tables)}, settings)
+    in_files = {min(checkpoint.census.ple_tables)}
+    return rehearsal.rehearse(checkpoint.census, kernels, dtype, width, capacity, in_files, settings)
 
 
 def streams_of(lanes, tokens):
@@ -98,7 +99,13 @@ def surprise(architecture, folder, dtype, formats, drafts, savings=""):
     with HostTensors() as on_host:
         for work, *shape in lanes.works():
             work(*shape)
-    return {"known": len(known), "missed": sorted(map(str, wanted - known)), "on_host": sorted(on_host.found)}
+    missed = wanted - known
+    warmed_up(checkpoint, kernels, dtype, 2, slots=4, drafts=int(drafts))
+    of_first_rank, group = set(wanted), rehearsal._Unconnected(1, 2)
+    with mock.patch.object(rehearsal, "_Unconnected", return_value=group):
+        warmed_up(checkpoint, kernels, dtype, 2, slots=4, drafts=int(drafts))
+    missed |= wanted - of_first_rank
+    return {"known": len(known), "missed": sorted(map(str, missed)), "on_host": sorted(on_host.found)}
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ class Batch:
     positions: Tensor  # [tokens] its position in that sequence
     before: Tensor  # [tokens] how many tokens of its row come before it
     after: Tensor  # [tokens] and after it
-    rows: Tensor  # [rows, 3] first token, count, first chunk
+    rows: Tensor  # [rows, 2] first token, count
     chunks: Tensor  # [chunks, 2] first token, count: each row cut into runs of at most CHUNK, or single tokens
     rotation: Tensor  # [tokens, 2, 2, pairs] float32: (its own, its block's first token's) x (cosine, sine)
     history: Tensor  # [slots, positions] every slot's token ids

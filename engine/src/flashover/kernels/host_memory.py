@@ -90,5 +90,5 @@ def _refusal(size: int, reason: str) -> SettingsError:
         )
     return SettingsError(
         f"The driver refused to pin {gib(size)} of host memory ({reason}). {remedy}, or lower "
-        "--ple-host-memory, so that more of the PLE table is read from its files."
+        "--ple-host-memory, so that more of the PLE table is read from its files, or --snapshot-host-memory."
     )

@@ -56,10 +56,11 @@ def kernels_for(
     card = Card.of(device)
     if cache is not None:
         keep_triton_in(cache)
+    # Otherwise cuBLAS may add the parts of a split product in 16 bits, which rounds them and in float16 can overflow.
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if not takes_v100_kernels(card, settings):
         return triton_kernels(card)
     from flashover.kernels.v100.nvrtc import Compiler, Launcher  # ROCm has no cuda-bindings
 
-    # Otherwise cuBLAS may add the parts of a split product in float16, where a partial sum can overflow.
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     return v100_kernels(card, Launcher(Compiler(card.sm, cache)))

@@ -22,7 +22,7 @@ class Stage:
     def __init__(
         self, load: Loader, layers: range, capacity: Capacity, progress: Callable[[str, int, int], None]
     ) -> None:
-        self.kernels, self.config, self.group, self.indices = load.kernels, load.config, load.group, layers
+        self.kernels, self.config, self.indices = load.kernels, load.config, layers
         self.first, self.last = layers.start == 0, layers.stop == self.config.layers
         # Tokens that each layer sent to each expert in the latest step.
         self.expert_counts = torch.zeros(

@@ -1,10 +1,7 @@
 """Finds out what this machine has, and settles the device."""
 
 import os
-import time
-from collections.abc import Callable
 from importlib import metadata
-from math import isqrt
 from pathlib import Path
 
 import torch
@@ -74,37 +71,10 @@ def host_memory_available(root: Path = Path("/")) -> int:
     return available
 
 
-def measure_ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Return the bytes a second of a copy (read plus written), and the operations a second of a large product."""
-    gpu = device.type == "cuda"
-    size = 1 << 26
-    if gpu:  # a long context can leave little of the card
-        torch.cuda.empty_cache()
-        size = max(size, min(1 << 29, torch.cuda.mem_get_info(device)[0] // 3 >> 20 << 20))
-    source = torch.randn(size // dtype.itemsize, dtype=dtype, device=device)
-    target = torch.empty_like(source)
-    side = min(8192, isqrt(len(source) // 2) // 256 * 256) if gpu else 512
-    a, b, c = (x.view(side, side) for x in (*source.split(side * side)[:2], target[: side * side]))
-    copy, product = _fastest(lambda: target.copy_(source), gpu), _fastest(lambda: torch.mm(a, b.T, out=c), gpu)
-    return 2 * source.nbytes / copy, 2 * side**3 / product
-
-
 def _like_cards_together() -> list[int]:
     """The order in which a node's ranks take its cards, since only neighbours of one kind can form a stage."""
     names = [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())]
     return sorted(range(len(names)), key=lambda card: names.index(names[card]))
-
-
-def _fastest(work: Callable[[], object], gpu: bool, repeats: int = 8) -> float:
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        if gpu:
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / repeats)
-    return min(times)
 
 
 def _figures(path: Path) -> dict[str, int]:

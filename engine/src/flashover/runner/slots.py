@@ -68,11 +68,11 @@ class Slots:
     def layout(self, rows: Sequence[Row], chunk: int = CHUNK) -> list[Tensor]:
         """Return the part of a batch that the plan alone decides: its slots, before, after, rows and chunks."""
         slots, counts = np.array([(row.slot, row.count) for row in rows]).T
-        firsts, pieces = counts.cumsum() - counts, -(-counts // chunk)
+        firsts = counts.cumsum() - counts
         before = np.arange(counts.sum()) - firsts.repeat(counts)
         after = counts.repeat(counts) - before - 1
         starts = np.flatnonzero(before % chunk == 0)
-        row_table = np.stack((firsts, counts, pieces.cumsum() - pieces), 1)
+        row_table = np.stack((firsts, counts), 1)
         chunks = np.stack((starts, np.minimum(after[starts] + 1, chunk)), 1)
         return [upload(part, self.device) for part in (slots.repeat(counts), before, after, row_table, chunks)]
 

@@ -7,6 +7,7 @@ import torch
 from flashover.comm.world import World
 from flashover.model.stage import Stage
 from flashover.runner import machine
+from flashover.runner.ceilings import measure_ceilings
 from flashover.wire.steps import Breakdown, Report
 
 
@@ -42,7 +43,7 @@ class Tally:
             peak = total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        rates = machine.measure_ceilings(device, getattr(torch, dtype)) if ceilings else (0, 0)
+        rates = measure_ceilings(device, getattr(torch, dtype)) if ceilings else (0, 0)
         bandwidth, product_rate, peaks = world.sum_on_host(torch.tensor([*rates, peak], dtype=torch.float64)).tolist()
         return Report(
             device=machine.device_name(device) + (f" and {world.size - 1} more" if world.size > 1 else ""),

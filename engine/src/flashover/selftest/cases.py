@@ -1,4 +1,4 @@
-"""A call of every kernel, for one shape of step."""
+"""A call of each kernel that needs no other process, for one shape of step."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace

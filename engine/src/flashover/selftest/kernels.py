@@ -13,9 +13,16 @@ from flashover.selftest.inputs import TOLERANCE, row_errors
 from flashover.spec.config import ModelConfig
 
 # Rows, tokens in each, and whether those are drafts.
-STEPS = {"1 token": (1, 1, False), "8 tokens": (8, 1, False), "8 rounds": (8, 5, True), "prefill": (2, 300, False)}
+STEPS = {
+    "1 token": (1, 1, False),
+    "8 tokens": (8, 1, False),
+    "6 short rounds": (6, 3, True),
+    "8 rounds": (8, 5, True),
+    "prefill": (2, 300, False),
+}
 
 _LARGER_THAN_ANY_CACHE = 512 << 20
+_BUSY = "Stop whatever else uses this card, and run the test again."
 _REMEDY = "Do not serve from this card: its answers would be wrong. Please report this, with the whole of this output."
 
 
@@ -34,7 +41,8 @@ def check_kernels(
                 error = _error(case, call, case.bind(Kernels()))
                 seconds = _time(call) if case.moved and device.type == "cuda" and step != "prefill" else None
             except Exception as failure:  # a compiler or a driver may raise anything
-                yield Finding(str(device), name, False, f"{type(failure).__name__}: {failure}", _REMEDY)
+                remedy = _BUSY if isinstance(failure, torch.OutOfMemoryError) else _REMEDY
+                yield Finding(str(device), name, False, f"{type(failure).__name__}: {failure}", remedy)
                 continue
             most = 0.0 if case.exact else TOLERANCE[dtype]
             ok, bandwidth = error <= most, case.moved / seconds if seconds else None

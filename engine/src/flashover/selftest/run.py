@@ -11,6 +11,7 @@ import torch
 from flashover.kernels.kernel_set import kernels_for
 from flashover.plan.planner import choose_dtype
 from flashover.runner import machine
+from flashover.runner.ceilings import measure_ceilings
 from flashover.selftest import generation
 from flashover.selftest.findings import Finding
 from flashover.selftest.host import check_host
@@ -64,7 +65,7 @@ def _check_card(settings: Settings) -> Iterator[Finding]:
     except FlashoverError as error:
         yield Finding(settings.device, "kernels", False, str(error))
         return
-    bandwidth, products = machine.measure_ceilings(device, getattr(torch, name))
+    bandwidth, products = measure_ceilings(device, getattr(torch, name))
     yield Finding(settings.device, "copy", True, f"and {products / 1e12:.0f} TFLOP/s in {name}", bandwidth=bandwidth)
     yield from check_kernels(kernels, census.config, device, getattr(torch, name))
 

@@ -1,1 +1,1 @@
-"""Triton kernels. Each public function takes a `Card`, then the arguments of its twin."""
+"""Triton kernels. A launcher takes a `Card`, and then the arguments of its twin."""

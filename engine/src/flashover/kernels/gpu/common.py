@@ -136,7 +136,7 @@ def _remember(
     LENGTH: constexpr, WIDTH: constexpr, TILE: constexpr,
 ) -> None:  # fmt: skip
     begin(CARD)
-    first, count = tl.load(rows + 3 * tl.program_id(1)), tl.load(rows + 3 * tl.program_id(1) + 1)
+    first, count = tl.load(rows + 2 * tl.program_id(1)), tl.load(rows + 2 * tl.program_id(1) + 1)
     offsets = count - 1 - tl.arange(0, LENGTH)[:, None]
     columns = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
     mask = (offsets >= 0) & (columns < WIDTH)

@@ -140,7 +140,7 @@ def _across_chunks(
     begin(CARD)
     head = tl.program_id(1)
     dtype: constexpr = mixed.dtype.element_ty
-    first, count = tl.load(rows + 3 * tl.program_id(2)).to(tl.int64), tl.load(rows + 3 * tl.program_id(2) + 1)
+    first, count = tl.load(rows + 2 * tl.program_id(2)).to(tl.int64), tl.load(rows + 2 * tl.program_id(2) + 1)
     i, key = tl.arange(0, SIZE), tl.arange(0, C.key_width)
     value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
     memory += (

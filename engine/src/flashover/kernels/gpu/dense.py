@@ -71,8 +71,8 @@ def _widen(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     k = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
     inside = (rows < count) & (k < K)
+    begin(CARD)  # the kernel before may have padded these codes
     values = scaled(unscaled(CARD, tl.load(codes + rows * K + k, inside), tl.float32), scales, rows, rows < count)
-    begin(CARD)
     tl.store(out + rows * K + k, values, inside)
 
 

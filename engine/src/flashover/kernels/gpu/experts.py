@@ -28,29 +28,29 @@ class Tile(NamedTuple):
 
 @triton.jit
 def _find_group(
-    experts: Ptr, counts: Ptr, members: Ptr, tokens: Val, FIRST: constexpr, COUNT: constexpr, PAIRS: constexpr
+    experts: Ptr, counts: Ptr, members: Ptr, tokens: Val, first_held: Val, COUNT: constexpr, PAIRS: constexpr
 ) -> tuple[Val, Val, Val]:
     """Return this program's expert among those held, and its (token, choice) pairs with their number, maybe none."""
     group, lane = tl.program_id(1), tl.arange(0, PAIRS)
     if members is None:
-        expert = tl.load(experts + group) - FIRST
+        expert = tl.load(experts + group) - first_held
         size = ((expert >= 0) & (expert < COUNT)).to(tl.int32)
         pair = group + tl.zeros_like(lane)
     else:
         every = tl.arange(0, triton.next_power_of_2(COUNT))
-        groups = tl.cdiv(tl.load(counts + FIRST + every, every < COUNT, 0), PAIRS)
+        groups = tl.cdiv(tl.load(counts + first_held + every, every < COUNT, 0), PAIRS)
         passed = tl.cumsum(groups, 0) <= group
         expert = tl.sum(passed.to(tl.int32))
         skipped = (group - tl.sum(tl.where(passed, groups, 0))) * PAIRS
-        size = tl.load(counts + FIRST + expert, expert < COUNT, 0) - skipped
-        pair = tl.load(members + (FIRST + expert) * tokens + skipped + lane, lane < size, 0)
+        size = tl.load(counts + first_held + expert, expert < COUNT, 0) - skipped
+        pair = tl.load(members + (first_held + expert) * tokens + skipped + lane, lane < size, 0)
     return expert.to(tl.int64), pair.to(tl.int64), size
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "first_held"])
 def _grouped(
     CARD: constexpr, x: Ptr, out: Ptr, codes: Ptr, scales: Ptr, zeros: Ptr, factor: Ptr, experts: Ptr, weights: Ptr,
-    counts: Ptr, members: Ptr, tokens: Val, FORMAT: constexpr, N: constexpr, K: constexpr, FIRST: constexpr,
+    counts: Ptr, members: Ptr, tokens: Val, first_held: Val, FORMAT: constexpr, N: constexpr, K: constexpr,
     COUNT: constexpr, ACTIVE: constexpr, GATED: constexpr, PAIRS: constexpr, ROWS: constexpr, DEPTH: constexpr,
     PIECES: constexpr, PREFETCHES: constexpr,
 ) -> None:  # fmt: skip
@@ -61,7 +61,7 @@ def _grouped(
     """
     if GATED:  # the other projection follows this one, and so finds the routing finished
         begin(CARD)
-    expert, pair, size = _find_group(experts, counts, members, tokens, FIRST, COUNT, PAIRS)
+    expert, pair, size = _find_group(experts, counts, members, tokens, first_held, COUNT, PAIRS)
     whole: constexpr = ROWS // PIECES
     outputs: constexpr = whole // 2 if GATED else whole
     lane, piece, own_piece = tl.arange(0, ROWS) % whole, tl.arange(0, ROWS)[:, None] // whole, tl.arange(0, PAIRS)
@@ -142,7 +142,7 @@ def _product(card: Card, x: Tensor, weights: Packed, out: Tensor, routing: Routi
     stages = card.stages(stages, int(depth * (rows * bytes_each + pairs * x.itemsize)))
     card.launch(
         _grouped, (cdiv(width * (1 + gated), rows // pieces), groups), x, out, *weights.tensors(),
-        routing.experts, routing.weights, routing.counts, routing.members, tokens, weights.format, width, columns,
-        held.start, len(held), active, gated, pairs, rows, depth, pieces, prefetches, warps=warps, stages=stages,
+        routing.experts, routing.weights, routing.counts, routing.members, tokens, held.start, weights.format, width,
+        columns, len(held), active, gated, pairs, rows, depth, pieces, prefetches, warps=warps, stages=stages,
         early=pieces == 1,
     )  # fmt: skip

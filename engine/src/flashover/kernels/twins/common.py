@@ -15,7 +15,7 @@ def normalise(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def each_row(batch: Batch) -> Iterator[tuple[slice, int, int]]:
     """Yield each row's tokens, slot and first position."""
-    for first, count, _ in batch.rows.tolist():
+    for first, count in batch.rows.tolist():
         yield slice(first, first + count), int(batch.slots[first]), int(batch.positions[first])
 
 

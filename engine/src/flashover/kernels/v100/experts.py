@@ -30,7 +30,6 @@ _KINDS = {
 }
 _MOST_ALONE = 8  # tokens. So few rarely share an expert, and a tile's trip through shared memory costs more
 _ROWS = 128
-_SMALL_TILE_BYTES = 25 << 10  # of shared memory. Where fewer than four blocks fit, each may have more registers
 _BLOCKS_A_PROCESSOR = 12  # whole rounds, whether two, three or four fit at once
 
 
@@ -72,9 +71,10 @@ def _product(
         launch(program, (cdiv(width * (1 + gated), 16), pairs), *first, routing.experts, *last)
         return
     # Few tokens only stream the weights, so small tiles keep more in flight. Many are bound by unpacking, once a tile.
-    fitting = min(4, card.shared_memory // _SMALL_TILE_BYTES)
-    group, ahead, resident = (16, kind.ahead, fitting) if experts.expected_load(routing) < 8 else (64, 1, 2)
+    group, ahead, resident = (16, kind.ahead, 4) if experts.expected_load(routing) < 8 else (64, 1, 2)
     jobs = min(pairs, pairs // group + len(held)) * cdiv(width * (1 + gated), _ROWS)
     tile = {"TOKENS": group, "ROWS": _ROWS, "DEPTH": RUN, "AHEAD": ahead}
+    # With narrow counts, four of the small tiles fit a V100's shared memory.
+    constants["Count"] = "short" if group == 16 and 8 * count < 2**15 else "int"
     program = Program.of("grouped_experts", 128, **constants, **tile, EXPERTS=count, RESIDENT=resident)
     launch(program, (min(jobs, _BLOCKS_A_PROCESSOR * card.processors),), *first, routing.counts, routing.members, *last)

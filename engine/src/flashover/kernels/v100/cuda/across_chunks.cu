@@ -20,7 +20,7 @@ KERNEL across_chunks(const half* __restrict__ mixed, const half* __restrict__ re
                      const float* __restrict__ decays, float* states, half* out, const int* __restrict__ rows,
                      const int* __restrict__ slots, const int* __restrict__ positions, int key_heads) {
   const int head = blockIdx.y, heads = gridDim.y, channels = 2 * key_heads * KEY_WIDTH + heads * VALUE_WIDTH;
-  const int start = load(rows + 3 * blockIdx.z), stop = start + load(rows + 3 * blockIdx.z + 1);
+  const int start = load(rows + 2 * blockIdx.z), stop = start + load(rows + 2 * blockIdx.z + 1);
   const int strip = warp() % 4, own_value = warp() / 4 * 16, first_value = blockIdx.x * VALUES;
   const int own_queries = head / (heads / key_heads) * KEY_WIDTH;
   auto tile_of = [&](const half* tokens, int first, int stride) {

@@ -7,34 +7,35 @@ constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS, TILES = ceiling(N, OUTPUTS), SH
 
 struct Memory {
   Product product;
-  int ends[32 * SHARE];  // the groups of pairs that the experts up to each one have
-  int counts[32 * SHARE];
+  Count ends[32 * SHARE];  // the groups of pairs that the experts up to each one have
+  Count counts[32 * SHARE];
   int sources[TOKENS], targets[TOKENS];
-  float weights[TOKENS];
+  float weights[TOKENS], scale, up;  // the last two would not fit the registers
 };
 
 struct Unpacked {
-  static constexpr int DEEP = DEPTH / 64, EACH = ROWS * DEEP * 2 / THREADS;
+  static_assert(DEPTH == 64, "a tile is one run deep");
+  static constexpr int AT_ONCE = THREADS / 2, EACH = ROWS / AT_ONCE;  // rows
+  static_assert(OUTPUTS % AT_ONCE == 0, "a thread's rows lie a fixed way apart, so one address serves them all");
   Stack stack;
   int expert, first_row;
   Unit units[AHEAD][EACH];
 
   // Eight threads in a row take both sides of every other row, which puts their stores in different banks.
   template <class Visit> INLINE void each(int stage, Visit visit) {
-    UNROLLED(i, EACH) {
-      const u32 place = i * THREADS + threadIdx.x, band = place / (8 * DEEP);
-      visit(units[stage][i], band / 2 * 8 + (place & 6) + band % 2, place / 8 % DEEP, place % 2);
-    }
+    const u32 place = threadIdx.x, band = place / 8;
+    UNROLLED(i, EACH) visit(units[stage][i], i * AT_ONCE, band / 2 * 8 + (place & 6) + band % 2, place % 2);
   }
   INLINE void fetch(int stage, int first) {
-    each(stage, [&](Unit& unit, int row, int run, int side) {
-      const int matrix = GATED ? 2 * expert + row / OUTPUTS : expert;
-      unit.fetch(stack, matrix, min(first_row + row % OUTPUTS, N - 1), first / 64 + run, side);
+    each(stage, [&](Unit& unit, int above, int row, int side) {
+      row += first_row + above % OUTPUTS;
+      const i64 matrix = GATED ? i64(2 * expert) + above / OUTPUTS : expert;
+      unit.fetch(stack, matrix, N % OUTPUTS ? min(row, N - 1) : row, first / 64, side);
     });
   }
   INLINE void put(int stage, Tile<ROWS, DEPTH>& tile) {
-    each(stage, [&](Unit& unit, int row, int run, int side) {
-      UNROLLED(j, 4) tile.put(row, 64 * run + unit.column(side, j), unit.unpack(j));
+    each(stage, [&](Unit& unit, int above, int row, int side) {
+      UNROLLED(j, 4) tile.put(above + row, unit.column(side, j), unit.unpack(j));
     });
   }
 };
@@ -79,16 +80,17 @@ KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, 
       memory.sources[thread()] = GATED ? pair / ACTIVE : pair;
       memory.targets[thread()] = GATED ? pair : pair % ACTIVE * tokens + pair / ACTIVE;
       if (!GATED) memory.weights[thread()] = HEADROOM * load(weights + pair);
+      memory.scale = stack.shortfall(GATED ? 2 * expert : expert);
+      if (GATED) memory.up = stack.shortfall(2 * expert + 1);
     }
-    const float scale = stack.shortfall(GATED ? 2 * expert : expert), up = GATED ? stack.shortfall(2 * expert + 1) : 0;
     __syncthreads();
     product<OUTPUTS>(
         memory.product, live, 0, K, [&](int pair) { return x + i64(memory.sources[pair]) * K; },
         unpacked, [&](int pair, int row, const float* sums) {
-          const float sum = scale * sums[row];
+          const float sum = memory.scale * sums[row];
           if (N % OUTPUTS == 0 || first_row + row < N)
             store(out + i64(memory.targets[pair]) * N + first_row + row,
-                  GATED ? activate(sum, up * sums[OUTPUTS + row]) : sum * memory.weights[pair]);
+                  GATED ? activate(sum, memory.up * sums[OUTPUTS + row]) : sum * memory.weights[pair]);
         });
   }
 }

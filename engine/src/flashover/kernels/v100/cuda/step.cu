@@ -3,11 +3,11 @@
 #include <tiles.cuh>
 
 constexpr int ACROSS = VALUE_WIDTH / 4, BANDS = THREADS / ACROSS, EACH = KEY_WIDTH / BANDS;
-constexpr int OWN_CHANNELS = 2 * KEY_WIDTH + VALUE_WIDTH;
+constexpr int OWN_CHANNELS = 2 * KEY_WIDTH + VALUE_WIDTH, TURNS = TRYING ? 2 : 1;
 
 struct alignas(16) Four { float at[4]; };
 struct Memory {
-  Four recalled[2][BANDS][ACROSS], answered[2][BANDS][ACROSS];  // by turns, which saves a barrier
+  Four recalled[TURNS][BANDS][ACROSS], answered[TURNS][BANDS][ACROSS];  // by turns, which saves a barrier
   float mixed[MOST][OWN_CHANNELS], gates[MOST][VALUE_WIDTH], outputs[MOST][VALUE_WIDTH];
   float betas[MOST], decays[MOST], overlaps[MOST];
 };

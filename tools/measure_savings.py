@@ -6,9 +6,11 @@ python -m tools.measure_savings demo | drafts | width [--device cuda]
 import argparse
 import gc
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import torch
 from transformers import AutoTokenizer
 
@@ -59,16 +61,18 @@ def demo(device: str) -> Iterator[str]:
         yield from compare(partial(of_cases, answers_only))
 
 
-def width(device: str) -> Iterator[str]:
+def wide_logits(device: str, **settings: str) -> np.ndarray:
     tokens = torch.randint(real.CHANGES["vocab_size"], (real.LENGTH,), generator=torch.Generator().manual_seed(0))
-    limits = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": real.LENGTH}
+    limits = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": real.LENGTH, "speculative_tokens": 0}
+    with mock.patch.object(runner, "open_weights", real.LoudWeights):
+        driver = Driver(real.MODEL, hf_overrides=real.CHANGES, device=device, **limits, **settings)
+    return driver.logits([tokens.tolist()])[0].float().cpu().numpy()
 
-    def of_prompt(**settings: str) -> torch.Tensor:
-        with mock.patch.object(runner, "open_weights", real.LoudWeights):
-            driver = Driver(real.MODEL, hf_overrides=real.CHANGES, device=device, **limits, **settings)
-        return driver.logits([tokens.tolist()])[0]
 
-    return compare(of_prompt)
+def width(device: str) -> Iterator[str]:
+    """Each model has a process of its own, since a heap does not give all of 13 GiB back."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        yield from compare(lambda **settings: torch.from_numpy(pool.submit(wide_logits, device, **settings).result()))
 
 
 def drafts(device: str) -> Iterator[str]:

@@ -50,7 +50,7 @@ def test_arguments_are_checked_and_shared_memory_starts_poisoned():
 
 
 def test_a_missing_barrier_gives_wrong_numbers():
-    source = Program.of("dense", 64, TOKENS=16, ROWS=32, DEPTH=128, Out="float", Stored="half").source()
+    source = Program.of("dense", 64, TOKENS=16, ROWS=32, DEPTH=128, AHEAD=1, Out="float", Stored="half").source()
     x, weight = torch.randn(16, 512).half(), torch.randn(32, 512).half()
     for prefix, right in (("", True), ("#include <device.cuh>\n#define __syncthreads()\n", False)):
         out = torch.empty(16, 32)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import jsonschema_rs
 import numpy as np
@@ -110,6 +111,13 @@ NAMED = {"type": "object", "properties": {"word": WORDS}, "required": ["word"]}
 def test_listed_strings_are_enforced_through_branches_and_stay_strings(schema):
     outputs = [wander(choice_for([tool("say", schema, strict=True)], "required", False), seed) for seed in range(12)]
     assert {call.arguments["word"] for output in outputs for call in output.tool_calls} == {"None", "1"}
+
+
+def test_a_long_chain_of_references_is_walked_quickly():
+    chain = {f"d{at}": {"type": "string", "$ref": f"#/$defs/d{at + 1}"} for at in range(500)} | {"d500": {"const": "a"}}
+    schema, began = {"properties": {"x": {"$ref": "#/$defs/d0"}}, "$defs": chain}, time.process_time()
+    choice = choice_for([tool("say", schema, strict=True)])
+    assert time.process_time() - began < 3 and '"\\na\\n</parameter>"' in choice.request.grammar.source
 
 
 def test_a_grammar_s_failure_is_told_with_its_cause():

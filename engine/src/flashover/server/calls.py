@@ -119,12 +119,19 @@ def branches(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]
         if not isinstance(branch, Mapping) or id(branch) in found:
             continue
         found[id(branch)] = branch
-        for keyword in "anyOf", "oneOf", "allOf":
-            if isinstance(branch.get(keyword), list):
-                pending += branch[keyword]
-        if isinstance(reference := branch.get("$ref"), str) and reference.startswith("#"):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-            pending.append(target)
+        pending += inner_branches(branch, root)
     return list(found.values())
+
+
+def inner_branches(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return those that it reaches in one step."""
+    inner = []
+    for keyword in "anyOf", "oneOf", "allOf":
+        if isinstance(schema.get(keyword), list):
+            inner += schema[keyword]
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        inner.append(target)
+    return [branch for branch in inner if isinstance(branch, Mapping)]

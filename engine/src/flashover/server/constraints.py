@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from flashover.server import limits
-from flashover.server.calls import branches, listed_values, types_of
+from flashover.server.calls import branches, inner_branches, listed_values, types_of
 from flashover.server.conversation import Offer
 from flashover.server.params import SamplingParams
 from flashover.spec.checkpoint import DEMO
@@ -17,6 +18,7 @@ from flashover.spec.errors import InvalidRequest
 
 TAGS = ("</think>", "<tool_call>", "</tool_call>")  # each is one token, which no text or pattern can match
 
+_NARROW = {"enum", "const", "pattern", "minLength", "maxLength"}
 _ANY = "/(?s:.*)/"
 _FREE_VALUES = rf"""
 text[lazy]: /\n((?s:.*)\n)?<\/parameter>/
@@ -107,11 +109,13 @@ class _Rules:
 
     def parameters(self, schema: Mapping[str, Any], strict: bool, enforced: bool) -> str:
         """They come in the schema's order, as the keys of a JSON answer do."""
+        if not enforced:
+            return "any_parameters"
         forms = [form for form in branches(schema, schema) if form.keys() & {"properties", "anyOf", "oneOf"}]
         form = {**schema, **forms[0]} if len(forms) == 1 else schema  # the root may only refer to it
         properties, required = form.get("properties"), form.get("required")
         open_ended = form.get("additionalProperties") or form.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
-        if not enforced or (not properties and open_ended):
+        if not properties and open_ended:
             return "any_parameters"
         needed = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
         listed: Mapping[str, Any] = properties if isinstance(properties, Mapping) else {}
@@ -124,7 +128,7 @@ class _Rules:
         return " ".join(parts)
 
     def _value(self, schema: Any, root: Mapping[str, Any], strict: bool) -> str:
-        leaves = [branch for branch in branches(schema, root) if types_of(branch) and not _defers(branch, root)]
+        leaves = _leaves(schema, root)
         if not leaves:
             return "text"
         if not any("string" in types_of(leaf) for leaf in leaves):
@@ -161,11 +165,27 @@ class _Rules:
         return f'"\\n" {_json(schema, _ARGUMENT_STYLE | {"lenient": not strict})} "\\n</parameter>"'
 
 
-def _defers(schema: Mapping[str, Any], root: Mapping[str, Any]) -> bool:
-    """Whether it names a type and leaves the rest to its branches, as a string with a `oneOf` of constants does."""
-    ends = [branch for branch in branches(schema, root)[1:] if len(branches(branch, root)) == 1]
-    narrows = schema.keys() & {"enum", "const", "pattern", "minLength", "maxLength"}
-    return bool(ends) and not narrows and all(map(types_of, ends))
+def _leaves(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The typed branches, less any that leave the rest to their own, as a string with a `oneOf` of constants does."""
+    found, ends = branches(schema, root), []
+    outer: dict[int, list[int]] = defaultdict(list)
+    for branch in found:
+        inner = [each for each in inner_branches(branch, root) if each is not branch]
+        for each in inner:
+            outer[id(each)].append(id(branch))
+        if not inner:
+            ends.append(branch)
+
+    def above(pending: list[int]) -> set[int]:
+        reached: set[int] = set()
+        while pending:
+            new = set(outer[pending.pop()]) - reached
+            reached |= new
+            pending += new
+        return reached
+
+    deferring = above([id(end) for end in ends]) - above([id(end) for end in ends if not types_of(end)])
+    return [branch for branch in found if types_of(branch) and (id(branch) not in deferring or branch.keys() & _NARROW)]
 
 
 def _move_references(schema: Any) -> Any:

@@ -29,7 +29,7 @@ def on_host(plan: Plan, shares: Sequence[Share], machines: Sequence[Machine], se
     count = _MOST_ON_HOST if asked is None else _MOST_ASKED
     for node, size in node_bytes(plan, shares, machines).items():
         layers = [layer for stage in plan.stages if machines[stage.ranks[0]].node == node for layer in stage.layers]
-        left = min(machine.host_free for machine in machines if machine.node == node)
+        left = tiers.free_on_node(machines, node)
         left -= tiers.host_besides_tables(census, machines, plan, node)
         left -= sum(plan.tables[at].pinned * census.ple_tables[at].row_bytes for at in layers if at in plan.tables)
         if asked is not None and asked > left:

@@ -23,7 +23,7 @@ def split_tables(census: Census, machines: Sequence[Machine], plan: Plan, settin
     on_device = device_rows(census, settings)
     splits: dict[int, TableSplit] = {}
     for node in dict.fromkeys(machine.node for machine in machines):
-        host_free = min(machine.host_free for machine in machines if machine.node == node)
+        host_free = free_on_node(machines, node)
         layers = [layer for stage in plan.stages if machines[stage.ranks[0]].node == node for layer in stage.layers]
         rest = {layer: table.rows - on_device[layer] for layer, table in census.ple_tables.items() if layer in layers}
         others = host_besides_tables(census, machines, plan, node)
@@ -42,6 +42,11 @@ def split_tables(census: Census, machines: Sequence[Machine], plan: Plan, settin
             )
         splits |= {layer: TableSplit(on_device[layer], pinned[layer], rest[layer] - pinned[layer]) for layer in rest}
     return splits
+
+
+def free_on_node(machines: Sequence[Machine], node: int) -> int:
+    """Each rank surveys the host by itself, and the least figure holds."""
+    return min(machine.host_free for machine in machines if machine.node == node)
 
 
 def host_besides_tables(census: Census, machines: Sequence[Machine], plan: Plan, node: int) -> int:

@@ -26,7 +26,7 @@ from flashover.spec.errors import SettingsError
 from flashover.spec.settings import Settings
 from flashover.spec.shapes import EMBEDDING, HEAD, dense_shapes, expert_shapes, mtp_shapes, ple_table
 from flashover.weights.packed import Packed
-from flashover.weights.source import Projection, cut
+from flashover.weights.source import ExpertRun, Piece, Projection, cut
 from flashover.wire.ple import FileTable, Hashing
 
 META = torch.device("meta")
@@ -127,7 +127,7 @@ class ShapeWeights:
             else Packed(form, codes, new(*blocks), bytes_)
         )
 
-    def expect(self, layer: int, pieces: list[tuple[Projection, range]]) -> None:
+    def expect(self, order: list[Piece | ExpertRun]) -> None:
         pass
 
     def fill_table(self, name: str, rows: Tensor, first: int = 0) -> float:

@@ -1,6 +1,6 @@
 """The blocks of a layer. Each maps its input, [tokens, hidden], to its output in parts, [parts, tokens, hidden].
 
-A rank holds a share of each block, as `plan.layout.shard` describes, and the stage adds the ranks' parts.
+A rank holds a share of each block, as `model.shares` lists, and the stage adds the ranks' parts.
 """
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from flashover.kernels.batch import Batch
 from flashover.kernels.operands import AttentionState, AttentionWeights, DeltaNetState, DeltaNetWeights
 from flashover.model.loading import Loader
+from flashover.model.shares import deltanet_channels
 from flashover.plan.layout import Capacity
 from flashover.plan.sizes import correction_width, ring_length
 from flashover.spec.shapes import layer_module
@@ -16,13 +17,11 @@ from flashover.spec.shapes import layer_module
 
 class DeltaNet:
     def __init__(self, load: Loader, layer: int, capacity: Capacity) -> None:
-        prefix, whole, config = f"layers.{layer}.linear_attn.", load.config.deltanet, load.own.deltanet
+        prefix, config = f"layers.{layer}.linear_attn.", load.own.deltanet
         self.kernels = load.kernels
-        keys, values, heads = map(load.group.share, (whole.keys, whole.values, whole.value_heads))
-        channels = [keys, _shifted(keys, whole.keys), _shifted(values, 2 * whole.keys)]
-        pieces = [("qkv", which) for which in channels] + [("z", values), ("b", heads), ("a", heads)]
-        self.project = load.dense(*(load.rows(f"{prefix}in_proj_{name}", which) for name, which in pieces))
-        self.output = load.columns(prefix + "out_proj", values)
+        channels, heads = deltanet_channels(load.config, load.group), load.group.share(load.config.deltanet.value_heads)
+        self.project = load.matrix(prefix + "in_proj_", "qkv", "z", "b", "a")
+        self.output = load.matrix(prefix, "out_proj")
         self.weights = DeltaNetWeights(
             config,
             load.config.epsilon,
@@ -51,15 +50,10 @@ class DeltaNet:
 
 class SparseAttention:
     def __init__(self, load: Loader, layer: int, capacity: Capacity) -> None:
-        prefix = f"{layer_module(load.config, layer)}.self_attn."
-        whole, config = load.config.attention, load.own.attention
+        prefix, config = f"{layer_module(load.config, layer)}.self_attn.", load.own.attention
         self.kernels = load.kernels
-        first_key_head = load.group.share(whole.key_heads).start
-        keys = _shifted(range(config.key_heads * config.width), first_key_head * config.width)
-        pieces = ("q", load.group.share(2 * whole.heads * whole.width)), ("k", keys), ("v", keys)
-        index = load.whole(prefix + "indexer.index_qk_proj")
-        self.project = load.dense(*(load.rows(f"{prefix}{name}_proj", which) for name, which in pieces), index)
-        self.output = load.columns(prefix + "o_proj", load.group.share(whole.heads * whole.width))
+        self.project = load.matrix(prefix, "q_proj", "k_proj", "v_proj", "indexer.index_qk_proj")
+        self.output = load.matrix(prefix, "o_proj")
         norms = (
             load.norm(prefix + name) for name in ("q_norm", "k_norm", "indexer.q_layernorm", "indexer.k_layernorm")
         )
@@ -88,10 +82,11 @@ class Experts:
     def __init__(self, load: Loader, layer: int, counts: Tensor) -> None:
         prefix = f"{layer_module(load.config, layer)}.mlp."
         self.kernels, self.config, self.counts = load.kernels, load.own.experts, counts
-        self.held, features = map(load.group.share, (self.config.count, load.config.experts.shared_width))
-        shared = (load.rows(f"{prefix}shared_expert.{name}_proj", features) for name in ("gate", "up"))
-        self.project = load.dense(load.whole(prefix + "gate"), *shared, load.whole(prefix + "shared_expert_gate"))
-        self.shared_down = load.columns(prefix + "shared_expert.down_proj", features)
+        self.held = load.group.share(self.config.count)
+        self.project = load.matrix(
+            prefix, "gate", "shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert_gate"
+        )
+        self.shared_down = load.matrix(prefix, "shared_expert.down_proj")
         self.gate_up, self.down = load.experts(layer)
         self.output_type = torch.promote_types(load.dtype, torch.bfloat16)  # float16 lacks the range
 
@@ -102,7 +97,3 @@ class Experts:
         kernels.linear(routing.shared, self.shared_down, parts[0])
         kernels.run_experts(x, routing, self.held, self.gate_up, self.down, parts[1:])
         return parts
-
-
-def _shifted(which: range, by: int) -> range:
-    return range(which.start + by, which.stop + by)

@@ -14,7 +14,7 @@ class Head:
     def __init__(self, load: Loader) -> None:
         self.kernels, self.group, self.vocabulary = load.kernels, load.group, load.config.vocabulary
         self.own = self.group.share(self.vocabulary)
-        self.weight = load.dense(load.rows("lm_head", self.own))
+        self.weight = load.head(self.own)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Return float32 [tokens, vocabulary]."""
@@ -45,7 +45,7 @@ class DraftHead:
             return
         # Left where they are, the common rows would all be the first rank's work.
         share = group.share(self.common)
-        self.weight = head.weight[: self.common] if group.width == 1 else load.dense(load.rows("lm_head", share))
+        self.weight = head.weight[: self.common] if group.width == 1 else load.head(share)
         least = torch.ones(head.vocabulary, dtype=torch.int32)  # times that a token must have been seen
         least[[token for token in load.special_tokens if token < head.vocabulary]] = 0
         least[: self.common] = _NEVER

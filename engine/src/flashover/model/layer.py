@@ -8,7 +8,7 @@ from flashover.model.blocks import DeltaNet, Experts, SparseAttention
 from flashover.model.loading import Loader
 from flashover.model.ple import Ple
 from flashover.plan.layout import Capacity
-from flashover.spec.shapes import layer_module
+from flashover.spec.shapes import layer_mixer, layer_module
 
 
 class HyperConnection:
@@ -37,8 +37,7 @@ class Layer:
 
     def __init__(self, load: Loader, index: int, capacity: Capacity, expert_counts: Tensor) -> None:
         self.kernels, self.sum = load.kernels, load.group.sum
-        module, mixer = layer_module(load.config, index), (*load.config.mixers, "attention")[index]
-        load.expect_experts(index)
+        module, mixer = layer_module(load.config, index), layer_mixer(load.config, index)
         self.ple = Ple(load, index, capacity) if index in load.config.ple.layers else None
         self.read_for_mixer = HyperConnection(load, f"{module}.attn_hyper_connection.")
         self.mixer = (DeltaNet if mixer == "deltanet" else SparseAttention)(load, index, capacity)

@@ -1,6 +1,7 @@
 """What every layer is built from: a weight source, a number type, a set of kernels and its stage's ranks."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,12 +10,14 @@ from flashover.comm.group import Group
 from flashover.kernels.int8 import Int8, Rows
 from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.table import HostTables
+from flashover.model.shares import Share, layer_shares
 from flashover.plan.layout import shard
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
 from flashover.spec.settings import Settings
+from flashover.spec.shapes import HEAD, layer_shapes
 from flashover.weights.packed import Packed
-from flashover.weights.source import Projection, WeightSource
+from flashover.weights.source import ExpertRun, Piece, Projection, WeightSource
 
 _EXPERTS_AT_ONCE = 32  # bounds the memory that loading needs beside the weights themselves
 _STACKS: tuple[tuple[Projection, ...], ...] = (("gate_proj", "up_proj"), ("down_proj",))
@@ -40,22 +43,21 @@ class Loader:
         """The geometry of this rank's share."""
         return shard(self.config, self.group.width)
 
-    def rows(self, module: str, which: range) -> Tensor:
-        return self.source.piece(f"{module}.weight", self.dtype, 0, which)
-
-    def whole(self, module: str) -> Tensor:
-        return self.source.tensor(f"{module}.weight", self.dtype)
-
-    def dense(self, *pieces: Tensor) -> Rows:
-        """Return the pieces one below the other, so that one product serves them all, as the device keeps them."""
-        weight = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        return Int8.of(weight) if self.settings.dense_dtype == "int8" else weight
-
-    def columns(self, module: str, which: range) -> Rows:
-        return self.dense(self.source.piece(f"{module}.weight", self.dtype, 1, which))
+    def expect(self, layers: list[int]) -> None:
+        """Let the reading of these layers' weights start. They are to be built in this order."""
+        runs = self._runs().values()
+        order: list[Piece | ExpertRun] = []
+        for layer in layers:
+            order += (piece for name in layer_shapes(self.config, layer) for piece in self._pieces(name))
+            order += (ExpertRun(layer, name, which) for names in _STACKS for which in runs for name in names)
+        self.source.expect(order)
 
     def matrix(self, prefix: str, *modules: str) -> Rows:
-        return self.dense(*(self.whole(prefix + module) for module in modules))
+        """Return this rank's shares one below the other, so that one product serves them all."""
+        return self._dense([piece for module in modules for piece in self._pieces(f"{prefix}{module}.weight")])
+
+    def head(self, rows: range) -> Rows:
+        return self._dense([Piece(HEAD, 0, rows)])
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.source.device)
@@ -75,14 +77,26 @@ class Loader:
     def taps(self, module: str) -> Tensor:
         return self.vector(f"{module}.weight")[:, 0].T.contiguous()
 
-    def expect_experts(self, layer: int) -> None:
-        """Let the reading of a layer's experts start, while its dense weights load."""
-        runs = self._runs().values()
-        self.source.expect(layer, [(name, which) for names in _STACKS for which in runs for name in names])
-
     def experts(self, layer: int) -> list[Packed]:
         """Return this rank's experts as two stacks: gate and up, which alternate, and down."""
         return [self._stack(layer, projections) for projections in _STACKS]
+
+    @cached_property
+    def _shares(self) -> dict[str, Share]:
+        layers = (layer_shares(self.config, self.group, layer) for layer in range(self.config.layers + 1))
+        return {name: share for shares in layers for name, share in shares.items()}
+
+    def _pieces(self, name: str) -> list[Piece]:
+        share = self._shares.get(name)
+        return [Piece(name)] if share is None else [Piece(name, share.axis, which) for which in share.runs]
+
+    def _dense(self, pieces: list[Piece]) -> Rows:
+        parts = [
+            self.source.tensor(name, self.dtype) if which is None else self.source.piece(name, self.dtype, axis, which)
+            for name, axis, which in pieces
+        ]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return Int8.of(weight) if self.settings.dense_dtype == "int8" else weight
 
     def _runs(self) -> dict[int, range]:
         held = self.group.share(self.config.experts.count)

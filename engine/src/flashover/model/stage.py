@@ -29,6 +29,8 @@ class Stage:
             len(layers), self.config.experts.count, dtype=torch.int32, device=load.source.device
         )
         progress("Loading layers", 0, len(layers))
+        drafting = self.last and capacity.drafts > 0
+        load.expect([*layers, *([self.config.layers] if drafting else [])])
         if self.first:
             self.embedding = load.tables[EMBEDDING]
         if self.last:
@@ -38,7 +40,7 @@ class Stage:
         for index, counts in zip(layers, self.expert_counts, strict=True):
             self.layers.append(Layer(load, index, capacity, counts))
             progress("Loading layers", len(self.layers), len(layers))
-        self.drafter = Drafter(load, capacity, self.head) if self.last and capacity.drafts else None
+        self.drafter = Drafter(load, capacity, self.head) if drafting else None
 
     def slot_state(self) -> list[Tensor]:
         """The tensors that have a row for each slot, apart from those that only bridge one step."""

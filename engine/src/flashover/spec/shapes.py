@@ -15,6 +15,10 @@ def layer_module(config: ModelConfig, layer: int) -> str:
     return f"{MTP}.layers.0" if layer == config.layers else f"layers.{layer}"
 
 
+def layer_mixer(config: ModelConfig, layer: int) -> Mixer:
+    return "attention" if layer == config.layers else config.mixers[layer]
+
+
 def ple_embedding(layer: int) -> str:
     return f"layers.{layer}.ple.ple_embedding"
 
@@ -29,12 +33,15 @@ def expert_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
     return {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
 
 
+def layer_shapes(config: ModelConfig, layer: int) -> Shapes:
+    ple = _under("ple", _ple(config)) if layer in config.ple.layers else {}
+    return _under(layer_module(config, layer), _layer(config, layer_mixer(config, layer)) | ple)
+
+
 def dense_shapes(config: ModelConfig) -> Shapes:
     shapes: Shapes = {}
-    for layer, mixer in enumerate(config.mixers):
-        shapes |= _under(f"layers.{layer}", _layer(config, mixer))
-        if layer in config.ple.layers:
-            shapes |= _under(f"layers.{layer}.ple", _ple(config))
+    for layer in range(config.layers):
+        shapes |= layer_shapes(config, layer)
     return shapes | _under("hyper_connection_mixer", _read(config)) | {HEAD: (config.vocabulary, config.hidden)}
 
 
@@ -46,8 +53,7 @@ def mtp_shapes(config: ModelConfig) -> Shapes:
         "fc_embedding.weight": (hidden, hidden),
         "fc_hidden.weight": (hidden, hidden),
     }
-    layer = _under(layer_module(config, config.layers), _layer(config, "attention"))
-    return layer | _under(MTP, fusion | _under("hyper_connection_mixer", _read(config)))
+    return layer_shapes(config, config.layers) | _under(MTP, fusion | _under("hyper_connection_mixer", _read(config)))
 
 
 def _under(module: str, shapes: Shapes) -> Shapes:

@@ -1,7 +1,7 @@
 """Weights from a checkpoint's safetensors files."""
 
 import math
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,15 +10,13 @@ from torch import Tensor
 
 from flashover.spec.config import ModelConfig
 from flashover.spec.errors import CheckpointError
-from flashover.spec.headers import Stored
 from flashover.spec.inventory import Inventory
 from flashover.spec.shapes import EMBEDDING, HASH_CONSTANTS, HEAD, ple_embedding, ple_table
-from flashover.spec.stacks import Stack
 from flashover.weights.hash_bounds import check_hash_bounds
 from flashover.weights.packed import Packed, decode_e4m3
-from flashover.weights.reader import Reader
+from flashover.weights.reader import Group, Reader
 from flashover.weights.repack import repack
-from flashover.weights.source import Projection, check_table_memory, cut
+from flashover.weights.source import ExpertRun, Piece, Projection, check_table_memory, cut
 from flashover.weights.window import find_window
 
 _SLAB = 1 << 24  # values unpacked at a time; the whole head would need several GB of float32
@@ -27,8 +25,9 @@ _SLAB = 1 << 24  # values unpacked at a time; the whole head would need several 
 class FileWeights:
     def __init__(self, folder: Path, inventory: Inventory, config: ModelConfig, device: torch.device) -> None:
         self.device, self._inventory, self._reader = device, inventory, Reader(folder, device)
-        self._expected: deque[tuple[int, Projection, range]] = deque()
-        self._ahead: Iterator[list[Tensor]] = iter(())
+        self._expected: OrderedDict[Piece | ExpertRun, list[Group]] = OrderedDict()
+        self._ahead: Iterator[Tensor] = iter(())  # a stack for each group of those
+        self._early: dict[Piece | ExpertRun, list[Tensor]] = {}  # what was expected before what was asked for
         for layer in config.ple.layers:
             module = ple_embedding(layer)
             constants = [self._reader.on_host(inventory.plain[f"{module}.{name}"]).tolist() for name in HASH_CONSTANTS]
@@ -37,36 +36,30 @@ class FileWeights:
     def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
         if name in self._inventory.linears:
             stack = self._inventory.linears[name]
-            return _unpack(self._read(stack, range(1)), stack.shape, dtype)
+            return _unpack(repack(stack.layout, self._read(Piece(name))), stack.shape, dtype)
         if name in (HEAD, f"{EMBEDDING}.weight"):
             table = self._inventory.tables[EMBEDDING]
             rows = self._reader.stacks([table.shards])[0][0]
             return (rows if table.scale is None else decode_e4m3(rows).mul_(self._scale(EMBEDDING))).to(dtype)
-        return self._reader.stacks([[self._inventory.plain[name]]])[0][0].to(dtype)
+        return self._read(Piece(name))[0][0].to(dtype)
 
     def piece(self, name: str, dtype: torch.dtype, axis: int, which: range) -> Tensor:
-        stack = self._inventory.linears.get(name)
-        if stack is None or len(which) == stack.shape[axis]:
+        piece = self._widened(Piece(name, axis, which))
+        if piece.which is None:
             return cut(self.tensor(name, dtype), axis, which)
-        window = find_window(stack, axis, which)
-        parts = [
-            part.view(1, *shape) for part, shape in zip(self._reader.stacks(window.runs), window.shapes, strict=True)
-        ]
-        size, skipped = len(window.covers), window.covers.start
-        values = _unpack(repack(stack.layout, parts), (stack.shape[0], size) if axis else (size, stack.shape[1]), dtype)
+        stack, size, skipped = self._inventory.linears[name], len(piece.which), piece.which.start
+        shape = (stack.shape[0], size) if axis else (size, stack.shape[1])
+        values = _unpack(repack(stack.layout, self._read(piece)), shape, dtype)
         return cut(values, axis, range(which.start - skipped, which.stop - skipped))
 
     def experts(self, layer: int, projection: Projection, which: range) -> Packed:
-        stack = self._inventory.experts[layer][projection]
-        if not self._expected or self._expected[0] != (layer, projection, which):
-            return self._read(stack, which)
-        self._expected.popleft()
-        return repack(stack.layout, next(self._ahead))
+        layout = self._inventory.experts[layer][projection].layout
+        return repack(layout, self._read(ExpertRun(layer, projection, which)))
 
-    def expect(self, layer: int, pieces: list[tuple[Projection, range]]) -> None:
-        stacks = self._inventory.experts[layer]
-        self._expected = deque((layer, *piece) for piece in pieces)
-        self._ahead = self._reader.stream(_groups(stacks[projection], which) for projection, which in pieces)
+    def expect(self, order: list[Piece | ExpertRun]) -> None:
+        asks = (self._widened(ask) if isinstance(ask, Piece) else ask for ask in order)
+        self._expected = OrderedDict((ask, self._groups(ask)) for ask in asks)
+        self._ahead = self._reader.stream([group for groups in self._expected.values() for group in groups])
 
     def fill_table(self, name: str, rows: Tensor, first: int = 0) -> float:
         table = self._inventory.tables[name]
@@ -75,8 +68,29 @@ class FileWeights:
         self._reader.fill(table.shards, rows, first * table.shape.row_bytes)
         return scale
 
-    def _read(self, stack: Stack, which: range) -> Packed:
-        return repack(stack.layout, self._reader.stacks(_groups(stack, which)))
+    def _widened(self, piece: Piece) -> Piece:
+        """Return what has to be read for a piece."""
+        stack = self._inventory.linears.get(piece.name)
+        if stack is None or piece.which is None or len(piece.which) == stack.shape[piece.axis]:
+            return Piece(piece.name)
+        return piece._replace(which=find_window(stack, piece.axis, piece.which).covers)
+
+    def _groups(self, ask: Piece | ExpertRun) -> list[Group]:
+        if isinstance(ask, ExpertRun):
+            parts = self._inventory.experts[ask.layer][ask.projection].parts
+            return [part[ask.which.start : ask.which.stop] for part in parts]
+        stack = self._inventory.linears.get(ask.name)
+        if stack is None:
+            return [[self._inventory.plain[ask.name]]]
+        if ask.which is None:
+            return list(stack.parts)
+        return [[part] for part in find_window(stack, ask.axis, ask.which).parts]
+
+    def _read(self, ask: Piece | ExpertRun) -> list[Tensor]:
+        while ask in self._expected:
+            first, groups = self._expected.popitem(last=False)
+            self._early[first] = [next(self._ahead) for _ in groups]
+        return self._early.pop(ask, None) or self._reader.stacks(self._groups(ask))
 
     def _scale(self, name: str) -> float:
         stored = self._inventory.tables[name].scale
@@ -84,10 +98,6 @@ class FileWeights:
         if not math.isfinite(scale):
             raise CheckpointError(f"{name}.weight_scale is {scale}. The checkpoint is damaged, so download it again.")
         return scale
-
-
-def _groups(stack: Stack, which: range) -> list[list[Stored]]:
-    return [part[which.start : which.stop] for part in stack.parts]
 
 
 def _unpack(packed: Packed, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:

@@ -18,6 +18,7 @@ from torch import Tensor
 from flashover.spec.errors import CheckpointError
 from flashover.spec.files import unreadable
 from flashover.spec.headers import Stored
+from flashover.weights.window import Columns
 
 THREADS = min(16, os.cpu_count() or 1)
 
@@ -34,20 +35,20 @@ _STAGING = 32 << 20  # bytes; a power of two, which the pinned allocator does no
 _AHEAD = 8  # staging buffers that are being read into
 _TASK = 4 << 20  # the most bytes that one thread reads at a time
 _SHORT = 64 << 10  # bytes; threads that share shorter reads spend their time passing the interpreter's lock around
-_ALIGNMENT = 256
+_HINT = 128 << 10  # bytes; Linux cuts a hint to its read-ahead, which is this by default
 
-Groups = Sequence[Sequence[Stored]]
-_Span = tuple[str, int, int, int]  # file, position in it, position in memory, length
+Group = Sequence[Stored]  # like tensors, which become one stack
+_Span = tuple[Stored, int, int, int]  # a tensor, position in its bytes, position in memory, length
+_Part = tuple[Group, int, int, int]  # the same for a group
 
 
 @dataclass(frozen=True)
-class _Window:
+class _Load:
     """Bytes on their way from the files to a staging buffer."""
 
+    parts: list[_Part]
     reads: list[Future[None]]
     staging: Tensor
-    target: Tensor
-    completes: list[Tensor] | None  # the stacks, if this is their last window
 
 
 class Reader:
@@ -57,20 +58,17 @@ class Reader:
         self._now, self._ahead = (ThreadPoolExecutor(THREADS, "flashover-read") for _ in range(2))
         self._spare: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()  # staging, and the end of its last copy
 
-    def stacks(self, groups: Groups) -> list[Tensor]:
-        """Return each group of like tensors as [count, *shape] on the device, by way of one buffer."""
-        (stacks,) = self._stream([groups], self._now, 2)
-        return stacks
+    def stacks(self, groups: Iterable[Group]) -> list[Tensor]:
+        """Return each group as [count, *shape] on the device."""
+        return list(self._stream(groups, self._now, 2))
 
-    def stream(self, batches: Iterable[Groups]) -> Iterator[list[Tensor]]:
-        """Start reading, and give the `stacks` of each batch. Later ones are read while the caller repacks this one."""
-        return self._stream(batches, self._ahead, _AHEAD)
+    def stream(self, groups: Iterable[Group]) -> Iterator[Tensor]:
+        """Start reading, and give the `stacks` one by one. Later ones are read while the caller repacks this one."""
+        return self._stream(groups, self._ahead, _AHEAD)
 
     def fill(self, tensors: Sequence[Stored], memory: Tensor, skip: int = 0) -> None:
         """Fill contiguous host bytes straight from tensors laid end to end, leaving out their first `skip` bytes."""
-        places = itertools.accumulate((tensor.bytes for tensor in tensors), initial=0)
-        spans = [(tensor.file, tensor.start, at, tensor.bytes) for tensor, at in zip(tensors, places, strict=False)]
-        for read in self._read(_clip(spans, skip, skip + memory.nbytes), memory.view(-1), self._now):
+        for read in self._read(_spans(tensors, skip, 0, memory.nbytes), memory.view(-1), self._now):
             read.result()
 
     def on_host(self, tensor: Stored) -> Tensor:
@@ -78,40 +76,31 @@ class Reader:
         self.fill([tensor], memory)
         return memory.view(_DTYPES[tensor.dtype]).view(tensor.shape)
 
-    def _stream(self, batches: Iterable[Groups], pool: Executor, depth: int) -> Iterator[list[Tensor]]:
-        starting = (window for groups in batches for window in self._start(groups, pool))
+    def _stream(self, groups: Iterable[Group], pool: Executor, depth: int) -> Iterator[Tensor]:
+        starting = (self._start(parts, pool) for parts in _pack(groups))
         return self._finish(deque(itertools.islice(starting, depth)), starting)
 
-    def _finish(self, windows: deque[_Window], starting: Iterator[_Window]) -> Iterator[list[Tensor]]:
-        while windows:
-            window = windows.popleft()
-            for read in window.reads:
-                read.result()
-            window.target.copy_(window.staging[: len(window.target)], non_blocking=True)
-            copied = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-            self._spare.append((window.staging, copied))
-            windows += itertools.islice(starting, 1)
-            if window.completes is not None:
-                yield window.completes
+    def _start(self, parts: list[_Part], pool: Executor) -> _Load:
+        staging = self._staging()
+        return _Load(parts, self._read([span for part in parts for span in _spans(*part)], staging, pool), staging)
 
-    def _start(self, groups: Groups, pool: Executor) -> Iterator[_Window]:
-        """Start the reading of each window as it is asked for."""
-        spans: list[_Span] = []
-        places, end = [], 0
-        for group in groups:
-            start, size = -(-end // _ALIGNMENT) * _ALIGNMENT, group[0].bytes
-            spans += [(tensor.file, tensor.start, start + index * size, size) for index, tensor in enumerate(group)]
-            end = start + len(group) * size
-            places.append(slice(start, end))
-        buffer = torch.empty(end, dtype=torch.uint8, device=self._device)
-        stacks = [
-            buffer[place].view(_DTYPES[group[0].dtype]).view(len(group), *group[0].shape)
-            for group, place in zip(groups, places, strict=True)
-        ]
-        for start in range(0, max(end, 1), _STAGING):
-            stop, staging = min(start + _STAGING, end), self._staging()
-            reads = self._read(spans if end <= _STAGING else _clip(spans, start, stop), staging, pool)
-            yield _Window(reads, staging, buffer[start:stop], stacks if stop == end else None)
+    def _finish(self, loads: deque[_Load], starting: Iterator[_Load]) -> Iterator[Tensor]:
+        while loads:
+            load, whole = loads.popleft(), deque[Tensor]()
+            for read in load.reads:
+                read.result()
+            for group, position, at, length in load.parts:
+                if position == 0:
+                    stack = torch.empty(len(group), *group[0].shape, dtype=_DTYPES[group[0].dtype], device=self._device)
+                    memory = stack.view(-1).view(torch.uint8)
+                memory[position : position + length].copy_(load.staging[at : at + length], non_blocking=True)
+                if position + length == len(memory):
+                    whole.append(stack)
+            copied = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+            self._spare.append((load.staging, copied))
+            loads += itertools.islice(starting, 1)
+            while whole:
+                yield whole.popleft()
 
     def _staging(self) -> Tensor:
         if len(self._spare) < 2:  # the latest is still being copied
@@ -126,40 +115,85 @@ class Reader:
         return [pool.submit(self._run, task, view) for task in _tasks(spans, THREADS if pool is self._now else 1)]
 
     def _run(self, spans: list[_Span], memory: memoryview) -> None:
-        for name, group in itertools.groupby(spans, key=lambda span: span[0]):
+        for name, group in itertools.groupby(spans, key=lambda span: span[0].file):
             path = self._folder / name
             try:
                 file = os.open(path, os.O_RDONLY)
                 try:
-                    for _, position, at, length in group:
-                        while length:
-                            count = os.preadv(file, [memory[at : at + length]], position)
-                            if count == 0:
-                                raise CheckpointError(f"{path} was truncated while it was loading. Download it again.")
-                            position, at, length = position + count, at + count, length - count
+                    for span in group:
+                        if not _read_span(file, span, memory):
+                            raise CheckpointError(f"{path} was truncated while it was loading. Download it again.")
                 finally:
                     os.close(file)
             except OSError as error:
                 raise unreadable(path, error) from None
 
 
-def _clip(spans: list[_Span], start: int, end: int) -> list[_Span]:
-    """Return what falls in [start, end) of memory, counted from `start`."""
-    bounds = ((file, position - at, max(at, start), min(at + length, end)) for file, position, at, length in spans)
-    return [(file, base + first, first - start, last - first) for file, base, first, last in bounds if first < last]
+def _read_span(file: int, span: _Span, memory: memoryview) -> bool:
+    """Return whether the file held all of it."""
+    tensor, position, at, length = span
+    (width, stride), end = _runs(tensor), at + length
+    if stride:
+        # Linux reads nothing ahead of reads that skip, so each would wait for the disk. The host's other ranks want the
+        # bytes between them anyway.
+        first, last = position // width, (position + length - 1) // width
+        for start in range(tensor.start + first * stride, tensor.start + last * stride + width, _HINT):
+            os.posix_fadvise(file, start, _HINT, os.POSIX_FADV_WILLNEED)
+    while at < end:
+        run, inside = divmod(position, width)
+        count = os.preadv(file, [memory[at : min(end, at + width - inside)]], tensor.start + run * stride + inside)
+        if count == 0:
+            return False
+        position, at = position + count, at + count
+    return True
+
+
+def _runs(tensor: Stored) -> tuple[int, int]:
+    return (tensor.width, tensor.stride) if isinstance(tensor, Columns) else (tensor.bytes, 0)
+
+
+def _pack(groups: Iterable[Group]) -> Iterator[list[_Part]]:
+    """Lay the groups end to end, and cut them into the loads of staging buffers."""
+    parts: list[_Part] = []
+    used = 0
+    for group in groups:
+        position, size = 0, len(group) * group[0].bytes
+        while True:
+            length = min(size - position, _STAGING - used)
+            parts.append((group, position, used, length))
+            position, used = position + length, used + length
+            if used == _STAGING:
+                yield parts
+                parts, used = [], 0
+            if position == size:
+                break
+    if parts:
+        yield parts
+
+
+def _spans(tensors: Sequence[Stored], position: int, at: int, length: int) -> list[_Span]:
+    """Take `length` bytes from `position` of tensors laid end to end, for memory from `at` on."""
+    spans, start = [], -position
+    for tensor in tensors:
+        end = start + tensor.bytes
+        if (first := max(start, 0)) < (last := min(end, length)):
+            spans.append((tensor, first - start, at + first, last - first))
+        start = end
+    return spans
 
 
 def _tasks(spans: list[_Span], threads: int) -> Iterator[list[_Span]]:
-    """Cut and gather the spans into even shares, for at least so many threads. One more gets all the short ones."""
-    long = [span for span in spans if span[3] >= _SHORT]
+    """Cut and gather the spans into even shares, for at least so many threads. One more gets all the short reads."""
+    short = [span for span in spans if _runs(span[0])[0] < _SHORT]
+    long = [span for span in spans if _runs(span[0])[0] >= _SHORT]
     share = min(_TASK, max(4 * _SHORT, -(-sum(span[3] for span in long) // threads)))
-    if len(long) < len(spans):
-        yield [span for span in spans if span[3] < _SHORT]
+    if short:
+        yield short
     task: list[_Span] = []
     size = 0
-    for file, position, at, length in long:
+    for tensor, position, at, length in long:
         for done in range(0, length, share):
-            task.append((file, position + done, at + done, min(share, length - done)))
+            task.append((tensor, position + done, at + done, min(share, length - done)))
             size += task[-1][3]
             if size >= share:
                 yield task

@@ -1,6 +1,6 @@
 """Where a model gets its weights."""
 
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +9,20 @@ from flashover.spec.formats import TableShape
 from flashover.weights.packed import Packed
 
 Projection = Literal["gate_proj", "up_proj", "down_proj"]
+
+
+class Piece(NamedTuple):
+    """Some rows (axis 0) or columns (axis 1) of a matrix, or the whole of any tensor."""
+
+    name: str
+    axis: int = 0
+    which: range | None = None
+
+
+class ExpertRun(NamedTuple):
+    layer: int
+    projection: Projection
+    which: range
 
 
 class WeightSource(Protocol):
@@ -28,8 +42,8 @@ class WeightSource(Protocol):
         The MTP layer counts as the one after the last.
         """
 
-    def expect(self, layer: int, pieces: list[tuple[Projection, range]]) -> None:
-        """Say which experts will be asked for next, in order, so that their reading can run ahead."""
+    def expect(self, order: list[Piece | ExpertRun]) -> None:
+        """Say what will be asked for, once each and in about this order, so that their reading can run ahead."""
 
     def fill_table(self, name: str, rows: Tensor, first: int = 0) -> float:
         """Fill host memory, uint8 [rows, row bytes], with a table as stored from row `first` on, and return its scale.

@@ -28,7 +28,7 @@ from flashover.spec.shapes import (
 from flashover.weights.packed import Packed
 from flashover.weights.random_codes import random_packed
 from flashover.weights.reader import THREADS
-from flashover.weights.source import Projection, check_table_memory, cut
+from flashover.weights.source import ExpertRun, Piece, Projection, check_table_memory, cut
 
 _EXPERTS_A_SEED = 32
 _BLOCK = 1 << 24  # values of a table that are drawn; the rest repeats them
@@ -90,7 +90,7 @@ class SyntheticWeights:
         assert codes is not None
         return Packed(format, codes, *rest)
 
-    def expect(self, layer: int, pieces: list[tuple[Projection, range]]) -> None:
+    def expect(self, order: list[Piece | ExpertRun]) -> None:
         pass
 
     def fill_table(self, name: str, rows: Tensor, first: int = 0) -> float:

@@ -7,11 +7,17 @@ from flashover.spec.headers import Stored
 from flashover.spec.stacks import Stack
 
 
+class Columns(Stored, gc=False):
+    """Bytes that a file holds in runs, each `width` long and `stride` after the one before."""
+
+    width: int = 0
+    stride: int = 0
+
+
 @dataclass(frozen=True)
 class Window:
     covers: range  # what was asked for, widened to whole words and blocks of scales
-    runs: list[list[Stored]]  # for each part of the format, its runs of bytes
-    shapes: list[tuple[int, int]]  # and the shape that they make
+    parts: list[Stored]  # a matrix for each part of the format
 
 
 def find_window(stack: Stack, axis: int, which: range) -> Window:
@@ -26,17 +32,13 @@ def find_window(stack: Stack, axis: int, which: range) -> Window:
     )
     covers = range(which.start // unit * unit, -(-which.stop // unit) * unit)
 
-    window = Window(covers, [], [])
+    window = Window(covers, [])
     for part, (rows, columns) in zip(parts, shapes, strict=True):
         kept = [range(rows), range(columns)]
         if (extent := len(kept[along])) > 1:
             kept[along] = range(covers.start * extent // size, covers.stop * extent // size)
-        starts, length = [row * columns + kept[1].start for row in kept[0]], len(kept[1])
-        if length == columns:
-            starts, length = starts[:1], len(starts) * columns
-        each = part.bytes // (rows * columns)
-        window.runs.append(
-            [Stored(part.dtype, (length,), (0, length * each), part.file, part.start + at * each) for at in starts]
-        )
-        window.shapes.append((len(kept[0]), len(kept[1])))
+        each, shape = part.bytes // (rows * columns), (len(kept[0]), len(kept[1]))
+        start = part.start + (kept[0].start * columns + kept[1].start) * each
+        place = part.dtype, shape, (0, prod(shape) * each), part.file, start
+        window.parts.append(Stored(*place) if shape[1] == columns else Columns(*place, shape[1] * each, columns * each))
     return window

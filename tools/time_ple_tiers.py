@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def start(options: argparse.Namespace, tier: str, folder: str) -> Driver:
-    gc.collect()  # releasing the last tier's table waits for the device, which must not happen during a capture
+    gc.collect()  # the last tier still has its table
     row_bytes = open_checkpoint(MODEL).config.ple.width  # one row of each head
     changes = {"num_hidden_layers": options.layers, "ngram_vocab_size_base": int(options.table_gib * 2**30 / row_bytes)}
     census = open_checkpoint(MODEL, changes).census

@@ -3,6 +3,7 @@ import torch
 
 from flashover.kernels.operands import NgramHash, PleWeights
 from flashover.kernels.table import HostTable, HostTables
+from flashover.runner.graphs import collector_paused
 from flashover.spec.errors import EngineError
 from flashover.spec.formats import TableShape
 from tests.kernels.cases import CONFIG, DEVICE, TWINS, assert_close, make_batch, randn
@@ -75,7 +76,7 @@ def test_a_captured_gather_follows_a_reload_and_a_move(kernels):
     arguments = table, HASHING, batch, torch.float16
     before, address = kernels.gather_ngrams(*arguments), int(table.address)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with collector_paused(), torch.cuda.graph(graph):
         out = kernels.gather_ngrams(*arguments)
 
     def replayed():

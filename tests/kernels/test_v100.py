@@ -10,6 +10,7 @@ from flashover.kernels.gpu.card import Card
 from flashover.kernels.v100.kernel_set import takes_v100_kernels, v100_kernels
 from flashover.plan.layout import shard
 from flashover.plan.sizes import correction_width
+from flashover.runner.graphs import collector_paused
 from flashover.spec.errors import SettingsError
 from flashover.spec.formats import NVFP4
 from flashover.spec.settings import Settings
@@ -138,7 +139,7 @@ def test_a_graph_replays_the_cuda_kernels(kernels):
     x, weight = randn(40, 2560, dtype=HALF), randn(324, 2560, dtype=HALF)
     kernels.linear(x, weight)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with collector_paused(), torch.cuda.graph(graph):
         out = kernels.linear(x, weight)
     x.normal_()
     graph.replay()

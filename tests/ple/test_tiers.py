@@ -14,6 +14,7 @@ from flashover.kernels.gpu.kernel_set import triton_kernels
 from flashover.kernels.twins.ple import row_ids
 from flashover.plan.layout import Place, TableSplit
 from flashover.ple import hashing as worker_hashing
+from flashover.runner.graphs import collector_paused
 from flashover.spec.checkpoint import open_checkpoint
 from flashover.spec.errors import EngineError, SettingsError
 from flashover.spec.formats import TableShape
@@ -84,7 +85,7 @@ def test_replays_queued_back_to_back_each_get_their_own_rows(folder, shares, tok
     rows, (batch, _) = tables[ple_table(1)], make_batch([(3, tokens)], checkpoint.config)
     fetch(KERNELS, rows, hashing, batch)
     graph, steps = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
+    with collector_paused(), torch.cuda.graph(graph):
         out = fetch(KERNELS, rows, hashing, batch)
     for step in range(100):
         if step == 50:

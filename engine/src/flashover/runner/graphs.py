@@ -1,11 +1,25 @@
 """Work that is captured once as a CUDA graph and then replayed, or simply run where there are no graphs."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 Work = Callable[..., None]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Freeing a graph or pinned memory spoils a capture, and Python's collector may free some at any moment."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 class Graphs:
@@ -21,14 +35,20 @@ class Graphs:
     def capture(self, work: Work, *shape: int) -> None:
         """Capture the largest shapes first, so that the others fit in their memory."""
         pool, stream = self._shared = self._shared or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
-        graph = self._graphs[work, shape] = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), collector_paused():
             work(*shape)  # a trial run, since compiling cannot happen in a capture
             stream.synchronize()
             graph.capture_begin(pool, "thread_local")  # NCCL's watchdog thread goes on calling the driver
-            work(*shape)
+            try:
+                work(*shape)
+            except BaseException:
+                with suppress(RuntimeError):  # an open capture would fail every later call, and hide this error
+                    graph.capture_end()
+                raise
             graph.capture_end()
+        self._graphs[work, shape] = graph
         torch.cuda.current_stream().wait_stream(stream)
 
     def run(self, work: Work, *shape: int) -> None:

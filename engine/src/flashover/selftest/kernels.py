@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.kernel_set import Kernels
+from flashover.runner.graphs import Graphs
 from flashover.selftest.cases import Call, Case, Cases
 from flashover.selftest.findings import Finding
 from flashover.selftest.inputs import TOLERANCE, row_errors
@@ -65,15 +66,14 @@ def _error(case: Case, ours: Call, twin: Call) -> float:
 
 def _time(call: Call) -> float:
     """In a graph, as decoding runs it, and with the weights out of the cache."""
-    graph, filler = torch.cuda.CUDAGraph(), torch.empty(_LARGER_THAN_ANY_CACHE, dtype=torch.uint8, device="cuda")
-    with torch.cuda.graph(graph):
-        call()
+    graphs, filler = Graphs(), torch.empty(_LARGER_THAN_ANY_CACHE, dtype=torch.uint8, device="cuda")
+    graphs.capture(call)
     times = []
     for _ in range(7):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         filler.view(torch.int32).max()  # reading leaves no dirty lines for the kernel to write back
         start.record()
-        graph.replay()
+        graphs.run(call)
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3)

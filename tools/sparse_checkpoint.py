@@ -1,4 +1,4 @@
-"""Writes a checkpoint with the text tensors of the published NVFP4 one, in sparse files that take almost no disk.
+"""Writes a checkpoint with the tensors of the published NVFP4 one, in sparse files that take almost no disk.
 
 Every weight is zero, so it is only good for timing the loader. The tensors lie in the order of their names, in files of
 about 5 GB, each with its wider types first.
@@ -44,7 +44,7 @@ def tensors_of(raw: dict) -> Tensors:
     for name, rows, columns in _experts(config, config.layers):
         tensors[f"{name}.weight"] = "F8_E4M3", (rows, columns)
         tensors[f"{name}.weight_scale_inv"] = "BF16", (rows // 128, columns // 128)
-    return tensors
+    return tensors | _vision_tower(config)
 
 
 def write(folder: Path) -> None:
@@ -82,6 +82,20 @@ def write_header(path: Path, header: bytes, data_bytes: int) -> None:
 
 def _size(dtype: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * _BYTES[dtype]
+
+
+def _vision_tower(config: ModelConfig) -> Tensors:
+    """It is never loaded, but its tensors are in the headers and between the others."""
+    width, inner, merged = 1152, 4304, 4608
+    block = {"attn.proj": (width, width), "attn.qkv": (3 * width, width), "norm1": (width,), "norm2": (width,)}
+    block |= {"mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
+    modules = {f"blocks.{number}.{name}": shape for number in range(27) for name, shape in block.items()}
+    modules |= {"merger.linear_fc1": (merged, merged), "merger.linear_fc2": (config.hidden, merged)}
+    modules |= {"merger.norm": (width,), "patch_embed.proj": (width, 3, 2, 16, 16)}
+    tensors: Tensors = {"model.visual.pos_embed.weight": ("BF16", (2304, width))}
+    for name, shape in modules.items():
+        tensors |= {f"model.visual.{name}.weight": ("BF16", shape), f"model.visual.{name}.bias": ("BF16", shape[:1])}
+    return tensors
 
 
 def _experts(config: ModelConfig, layer: int) -> Iterator[tuple[str, int, int]]:

@@ -8,9 +8,9 @@ from tests.spec.header_files import published_entries
 from tools import sparse_checkpoint
 
 
-def test_it_has_the_published_tensors_but_for_the_vision_tower(published):
+def test_it_has_the_published_tensors(published):
     entries = published_entries(published, "nvidia_nvfp4").items()
-    expected = {name: (dtype, tuple(shape)) for name, (dtype, shape) in entries if ".visual." not in name}
+    expected = {name: (dtype, tuple(shape)) for name, (dtype, shape) in entries}
     assert sparse_checkpoint.tensors_of(synthetic_config()) == expected
 
 
@@ -18,7 +18,8 @@ def test_it_has_the_published_tensors_but_for_the_vision_tower(published):
 def test_it_opens_as_the_real_geometry_and_is_never_written_over(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", str(folder := tmp_path / "sparse")])
     sparse_checkpoint.main()
-    assert open_checkpoint(str(folder)).census == read_census("synthetic:nvfp4")
+    checkpoint = open_checkpoint(str(folder))
+    assert (checkpoint.census, checkpoint.inventory.tensors) == (read_census("synthetic:nvfp4"), 299_545)
     with pytest.raises(SystemExit):
         sparse_checkpoint.main()
     assert "Name a new folder" in capsys.readouterr().err

@@ -149,7 +149,8 @@ def _read_span(file: int, span: _Span, memory: memoryview) -> bool:
 
 
 def _runs(tensor: Stored) -> tuple[int, int]:
-    return (tensor.width, tensor.stride) if isinstance(tensor, Columns) else (tensor.bytes, 0)
+    """Return the length of each unbroken run of its bytes, and how far apart they start."""
+    return (tensor.bytes // tensor.shape[0], tensor.stride) if isinstance(tensor, Columns) else (tensor.bytes, 0)
 
 
 def _pack(groups: Iterable[Group]) -> Iterator[list[_Part]]:

@@ -8,9 +8,8 @@ from flashover.spec.stacks import Stack
 
 
 class Columns(Stored, gc=False):
-    """Bytes that a file holds in runs, each `width` long and `stride` after the one before."""
+    """Some columns of a stored matrix. Each of their rows starts `stride` bytes after the one before."""
 
-    width: int = 0
     stride: int = 0
 
 
@@ -40,5 +39,5 @@ def find_window(stack: Stack, axis: int, which: range) -> Window:
         each, shape = part.bytes // (rows * columns), (len(kept[0]), len(kept[1]))
         start = part.start + (kept[0].start * columns + kept[1].start) * each
         place = part.dtype, shape, (0, prod(shape) * each), part.file, start
-        window.parts.append(Stored(*place) if shape[1] == columns else Columns(*place, shape[1] * each, columns * each))
+        window.parts.append(Stored(*place) if shape[1] == columns else Columns(*place, columns * each))
     return window

@@ -8,8 +8,8 @@ from flashover.runner.graphs import Graphs, collector_paused
 
 
 class Cycle:
-    def __init__(self, held=None):
-        self.itself, self.held = self, held
+    def __init__(self):
+        self.itself = self
 
 
 def churn():

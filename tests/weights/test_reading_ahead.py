@@ -1,4 +1,3 @@
-import gc
 import os
 import random
 import weakref
@@ -12,6 +11,7 @@ from flashover.kernels.kernel_set import Kernels
 from flashover.model.loading import Loader
 from flashover.model.stage import Stage
 from flashover.plan.layout import Capacity
+from flashover.runner.graphs import collector_paused
 from flashover.spec.checkpoint import open_checkpoint
 from flashover.spec.errors import CheckpointError
 from flashover.weights import open_weights, reader
@@ -99,12 +99,9 @@ def test_dropping_the_source_frees_its_buffers_without_the_collector(model, tmp_
     source.tensor(OUTPUT, torch.float32)
     staging = weakref.ref(source._reader._spare[0][0])
     source._reader._ahead.shutdown()  # a thread lets go of its buffer a moment after it has reported
-    gc.disable()
-    try:
+    with collector_paused():
         del source
         assert staging() is None
-    finally:
-        gc.enable()
 
 
 def test_a_file_that_ends_among_the_columns_is_named(model, tmp_path):

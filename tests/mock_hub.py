@@ -28,6 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.paths.append(path)
         fault = hub.fault(self.command, path)
         commit = next((commit for commit in hub.earlier if commit in path), hub.commit)
+        commit = hub.tags.get(path.rpartition("/revision/")[2], commit)
         files = {file.name: file.read_bytes() for file in hub.earlier.get(commit, hub.folder).iterdir()}
         if fault == "drop":
             self.close_connection = True
@@ -83,6 +84,7 @@ def serving(folder, host="127.0.0.1"):
     hub.folder, hub.url, hub.sent, hub.paths = folder, f"http://{host}:{hub.server_port}", [], []
     hub.ranges, hub.failing, hub.token, hub.mishap = True, False, None, lambda *_: None
     hub.fault, hub.commit, hub.earlier = lambda *_: None, COMMIT, {}  # the last holds folders by commit
+    hub.tags = {}  # commits by name
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield hub

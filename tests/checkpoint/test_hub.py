@@ -5,6 +5,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from flashover.checkpoint.opening import open_checkpoint
 from flashover.spec.errors import CheckpointError
+from flashover.spec.settings import HubOptions
 from tests import mock_hub
 from tests.mock_hub import NAME
 from tests.oracle import random_model
@@ -64,6 +65,29 @@ def test_the_cache_serves_when_the_hub_cannot(offline, hub, monkeypatch):
     assert open_checkpoint(NAME).folder == folder
     with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE" if offline else "Check the network"):
         open_checkpoint("maker/other")
+
+
+@pytest.mark.parametrize("revision", ["v1", mock_hub.COMMIT])
+def test_a_revision_is_fetched_and_found_again_but_never_taken_for_the_newest(revision, hub, tmp_path, monkeypatch):
+    write_checkpoint(random_model(num_experts=4), later := tmp_path / "later", files=2)
+    hub.folder, hub.commit, hub.earlier = later, "d" * 40, {mock_hub.COMMIT: hub.folder}
+    hub.tags = {"v1": mock_hub.COMMIT}
+    folder = open_checkpoint(NAME, hub=HubOptions(revision)).folder
+    assert folder.name == mock_hub.COMMIT
+    with pytest.raises(CheckpointError, match="no such revision"):
+        open_checkpoint(NAME, hub=HubOptions("v2"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(NAME, hub=HubOptions(revision)).folder == folder
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+        open_checkpoint(NAME)
+
+
+def test_a_download_folder_takes_the_place_of_the_cache(hub, tmp_path, monkeypatch):
+    options = HubOptions(download_dir=str(tmp_path / "models"))
+    folder = open_checkpoint(NAME, hub=options).folder
+    assert folder.is_relative_to(tmp_path / "models") and not list(tmp_path.glob("cache/**/*.safetensors"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(NAME, hub=options).folder == folder
 
 
 def test_an_unknown_name(hub):

@@ -13,6 +13,7 @@ from flashover_operator.api import spec
 
 DOCS = Path(__file__).parents[2] / "docs"
 SET_BY_THE_OPERATOR = {"model", "device", "cache_dir", "tensor_parallel_size", "pipeline_parallel_size"}
+SET_BY_THE_OPERATOR |= {"revision", "download_dir"}  # its jobs fetch the files
 
 
 def test_the_engine_has_a_keyword_with_the_same_default_for_each_setting():

@@ -46,7 +46,7 @@ class Benchmark:
 
     def run(self, workloads: list[Workload], breakdown: bool = False) -> None:
         results = self.results
-        census = open_checkpoint(results.settings.model, results.hf_overrides).census
+        census = open_checkpoint(results.settings.model, results.hf_overrides, results.settings.hub).census
         for workload in workloads:
             try:
                 self._pending[workload] = workload.engines(census, results.settings)

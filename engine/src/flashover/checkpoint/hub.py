@@ -13,6 +13,7 @@ from flashover.checkpoint.backoff import Backoff
 from flashover.checkpoint.files import Files, Folder
 from flashover.checkpoint.safetensors import INDEX, read_headers
 from flashover.spec.errors import CheckpointError
+from flashover.spec.settings import NEWEST, HubOptions
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +34,14 @@ class Repository:
     """The files of one commit, read by range requests unless the cache has them."""
 
     def __init__(
-        self, name: str, revision: str, sizes: dict[str, int], checksums: dict[str, str] | None = None
+        self,
+        name: str,
+        revision: str,
+        sizes: dict[str, int],
+        checksums: dict[str, str] | None = None,
+        asked: HubOptions = NEWEST,
     ) -> None:
-        self.origin, self.revision, self._sizes = name, revision, sizes
+        self.origin, self.revision, self._sizes, self._asked = name, revision, sizes, asked
         self.checksums = checksums or {}  # SHA-256, which the Hub has for its large files
 
     def names(self) -> list[str]:
@@ -71,10 +77,10 @@ class Repository:
             while True:
                 try:
                     folder = huggingface_hub.snapshot_download(
-                        self.origin, revision=self.revision, allow_patterns=names
+                        self.origin, revision=self.revision, allow_patterns=names, cache_dir=self._asked.download_dir
                     )
                     if not self._absent(names):
-                        _mark_as_newest(Path(folder))
+                        _mark_as_newest(Path(folder), self._asked.revision or "main")
                         return Path(folder)
                     # The library returns whatever the cache has when its own listing of the files fails.
                     raise ConnectionError("the Hub did not list the files")
@@ -85,7 +91,7 @@ class Repository:
                     backoff.wait(error)
 
     def _cached(self, name: str) -> Path | None:
-        path = huggingface_hub.try_to_load_from_cache(self.origin, name, revision=self.revision)
+        path = huggingface_hub.try_to_load_from_cache(self.origin, name, self._asked.download_dir, self.revision)
         return Path(path) if isinstance(path, str) else None
 
     def _absent(self, names: list[str]) -> int:
@@ -113,62 +119,64 @@ def needed(files: Files, weight_files: Iterable[str]) -> list[str]:
     return [*weight_files, *(name for name in _TEXT_FILES if files.size(name) is not None)]
 
 
-def at_revision(name: str, revision: str | None = None) -> Repository:
+def at_revision(name: str, revision: str | None = None, download_dir: str | None = None) -> Repository:
     """Pin a branch, a tag or a commit. Left out, it is the newest."""
     backoff = Backoff(_looking(name), reached=False)
     with _explained(name, _looking(name)):
         while True:
             try:
-                return _look_up(name, revision)
+                return _look_up(name, HubOptions(revision, download_dir))
             except Exception as error:
                 backoff.wait(error)
 
 
-def find(name: str) -> Repository | Folder:
-    """Return the repository's newest commit or, when the Hub cannot give it at once, a whole copy in the cache."""
+def find(name: str, asked: HubOptions = NEWEST) -> Repository | Folder:
+    """Return the commit that is asked for or, when the Hub cannot give it at once, a whole copy in the cache."""
     try:
         with _explained(name, _looking(name)):
-            return _look_up(name, None)
+            return _look_up(name, asked)
     except CheckpointError as error:
-        if (cached := _whole_copy(name)) is not None:
+        if (cached := _whole_copy(name, asked)) is not None:
             if not constants.HF_HUB_OFFLINE:
                 log.warning("Using the copy of %s in the cache. %s", name, error)
             return cached
-    return at_revision(name)
+    return at_revision(name, asked.revision, asked.download_dir)
 
 
 def _looking(name: str) -> str:
     return f"Looking for {name} on Hugging Face"
 
 
-def _look_up(name: str, revision: str | None) -> Repository:
-    info = huggingface_hub.HfApi().model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+def _look_up(name: str, asked: HubOptions) -> Repository:
+    info = huggingface_hub.HfApi().model_info(name, revision=asked.revision, files_metadata=True, timeout=_TIMEOUT)
     files = info.siblings or []
     checksums = {file.rfilename: file.lfs.sha256 for file in files if file.lfs}
-    return Repository(
-        name, info.sha or revision or "main", {file.rfilename: file.size or 0 for file in files}, checksums
-    )
+    sizes = {file.rfilename: file.size or 0 for file in files}
+    return Repository(name, info.sha or asked.revision or "main", sizes, checksums, asked)
 
 
-def _whole_copy(name: str) -> Folder | None:
+def _whole_copy(name: str, asked: HubOptions) -> Folder | None:
     """Another program may have fetched only the configuration, or been stopped part of the way."""
-    if isinstance(config := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json", asked.download_dir, asked.revision)
+    if isinstance(config, str):
         with suppress(CheckpointError):
             read_headers(folder := Folder(Path(config).parent), skim=True)
             return folder
     return None
 
 
-def _mark_as_newest(snapshot: Path) -> None:
-    """Point the cache's `refs/main` at a whole snapshot, so that a start without the Hub finds it.
+def _mark_as_newest(snapshot: Path, revision: str) -> None:
+    """Point the cache's record of a branch or a tag at a whole snapshot, so that a start without the Hub finds it.
 
     The library does that only for a download by branch, which could fetch a later commit than the one validated.
     """
+    if revision == snapshot.name:
+        return
     storage = snapshot.parents[1]
     with suppress(OSError):  # the cache may be read-only
-        (storage / "refs").mkdir(exist_ok=True)
-        (draft := storage / f"main.{os.urandom(8).hex()}").write_text(snapshot.name)
-        draft.replace(storage / "refs" / "main")
+        (record := storage / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+        (draft := storage / f"ref.{os.urandom(8).hex()}").write_text(snapshot.name)
+        draft.replace(record)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """From a MODEL string to a validated checkpoint, by its configuration and headers alone."""
 
+import logging
 import os
 import re
 from contextlib import suppress
@@ -16,9 +17,12 @@ from flashover.checkpoint.inventory import Inventory, take_inventory
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
 from flashover.spec.errors import CheckpointError
+from flashover.spec.settings import NEWEST, HubOptions
 
 if TYPE_CHECKING:
     from flashover.checkpoint.hub import Repository
+
+log = logging.getLogger(__name__)
 
 DEMO = Path(__file__).parents[1] / "demo"
 
@@ -51,7 +55,9 @@ class Checkpoint:
         return self.stop_tokens | {token["id"] for token in (tokenizer or {}).get("added_tokens", ())}
 
 
-def open_checkpoint(model: str, hf_overrides: Overrides = None, *, download: bool = True) -> Checkpoint:
+def open_checkpoint(
+    model: str, hf_overrides: Overrides = None, hub: HubOptions = NEWEST, *, download: bool = True
+) -> Checkpoint:
     """Open a folder, a Hugging Face name, `demo` or `synthetic:FORMAT`.
 
     A model on the Hub is validated there before it is fetched. Without `download` it stays there, which is
@@ -60,7 +66,7 @@ def open_checkpoint(model: str, hf_overrides: Overrides = None, *, download: boo
     model = os.fspath(model)
     if model.startswith(synthetic.PREFIX):
         return _synthetic(model, apply_overrides(synthetic.synthetic_config(), hf_overrides))
-    files = _find(model)
+    files = _find(model, hub)
     checkpoint = _open(model, files, hf_overrides)
     if download and not isinstance(files, Folder) and checkpoint.inventory is not None:
         folder = files.download(checkpoint.inventory.files)
@@ -68,12 +74,12 @@ def open_checkpoint(model: str, hf_overrides: Overrides = None, *, download: boo
     return checkpoint
 
 
-def read_census(model: str, hf_overrides: Overrides = None) -> Census:
+def read_census(model: str, hf_overrides: Overrides = None, hub: HubOptions = NEWEST) -> Census:
     """What a plan needs, in a fraction of the time: of 300,000 tensors, nearly all are like another expert's."""
     if not model.startswith(synthetic.PREFIX):
         with suppress(CheckpointError):  # the full reading knows whether this is a fault, and which
-            return _open(model, _find(model), hf_overrides, skim=True).census
-    return open_checkpoint(model, hf_overrides, download=False).census
+            return _open(model, _find(model, hub), hf_overrides, skim=True).census
+    return open_checkpoint(model, hf_overrides, hub, download=False).census
 
 
 def reopen_checkpoint(location: str, raw_config: dict[str, Any]) -> Checkpoint:
@@ -84,13 +90,15 @@ def reopen_checkpoint(location: str, raw_config: dict[str, Any]) -> Checkpoint:
     return _validate(location, files, _read_config(files), raw_config)
 
 
-def _find(model: str) -> "Folder | Repository":
+def _find(model: str, asked: HubOptions) -> "Folder | Repository":
     path = DEMO if model == "demo" else Path(os.path.expanduser(model))
     if os.path.exists(path) or not _HUB_NAME.fullmatch(model):
+        if asked.revision:
+            log.warning("%s is not on Hugging Face, so its files are read whatever the revision.", model)
         return _folder(model, path)
     from flashover.checkpoint import hub
 
-    return hub.find(model)
+    return hub.find(model, asked)
 
 
 def _folder(model: str, path: Path) -> Folder:

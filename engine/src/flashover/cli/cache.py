@@ -36,7 +36,7 @@ def compile(
     from flashover.launch.progress import display  # the other commands start faster without these
     from flashover.wire.startup import Progress
 
-    census = read_census(settings.model, options.read_overrides(hf_overrides))
+    census = read_census(settings.model, options.read_overrides(hf_overrides), settings.hub)
     try:
         from flashover.precompile.warmup import compile_ahead
     except ModuleNotFoundError as error:

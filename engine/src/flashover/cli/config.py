@@ -11,7 +11,7 @@ from flashover.checkpoint.files import read_small
 from flashover.cli.flags import explain_unknown, long_flags
 from flashover.spec.errors import SettingsError
 
-_NAMES = ("model", "served-model-name", "api-key", "cache-dir")
+_NAMES = ("model", "served-model-name", "api-key", "cache-dir", "revision", "download-dir")
 _GUARDS = ("api-key", "api-key-file", "allowed-hosts")  # passing over an empty one would leave the server open
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 

@@ -43,8 +43,6 @@ _VLLM_FLAGS = {
     "generation-config override-generation-config": "Edit generation_config.json, or set the fields in each request.",
     "default-chat-template-kwargs": "Send chat_template_kwargs in each request, or use --chat-template.",
     "tokenizer tokenizer-mode": "The tokenizer is the tokenizer.json in MODEL.",
-    "download-dir": "Set HF_HOME, or download the checkpoint and give its folder as MODEL.",
-    "revision": "Download that revision with `hf download --revision`, and give its folder as MODEL.",
     "hf-token": "Set HF_TOKEN.",
     "seed": "Send a seed in each request.",
     "enable-lora lora-modules max-lora-rank": "Merge the adapter into the checkpoint first.",

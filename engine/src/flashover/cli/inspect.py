@@ -12,8 +12,9 @@ from rich.text import Text
 
 from flashover.checkpoint.opening import open_checkpoint
 from flashover.checkpoint.summary import summarise
-from flashover.cli.options import read_overrides
+from flashover.cli.options import flag, read_overrides
 from flashover.spec.errors import FlashoverError
+from flashover.spec.settings import Settings
 from flashover.spec.units import in_units
 
 _PARTS = {
@@ -33,10 +34,13 @@ def inspect(
     model: Annotated[str, typer.Argument(help="A folder, a Hugging Face name, demo or synthetic:FORMAT.")] = "demo",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     hf_overrides: Annotated[str | None, typer.Option(help="A JSON object of changes to config.json.")] = None,
+    revision: Annotated[str | None, flag(Settings, "revision")] = None,
+    download_dir: Annotated[str | None, flag(Settings, "download_dir")] = None,
 ) -> None:
     """Show what a checkpoint is and whether it is whole, from its headers alone."""
     try:
-        summary = summarise(open_checkpoint(model, read_overrides(hf_overrides), download=False))
+        hub = Settings(revision=revision, download_dir=download_dir).hub
+        summary = summarise(open_checkpoint(model, read_overrides(hf_overrides), hub, download=False))
     except FlashoverError as error:
         if not as_json:
             raise

@@ -58,7 +58,7 @@ def plan(
     if settings.device == "cpu":
         raise SettingsError("A plan is for the cards that --gpus lists. Leave out --device cpu.")
     cards = read_cards(gpus)
-    census = read_census(settings.model, options.read_overrides(hf_overrides))
+    census = read_census(settings.model, options.read_overrides(hf_overrides), settings.hub)
     chosen = choosing.useful_cards(census, expected_devices(cards, host_memory), settings)
     rank_devices = expected_devices([cards[at] for at in chosen], host_memory)
 

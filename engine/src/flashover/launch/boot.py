@@ -19,9 +19,9 @@ log = logging.getLogger("flashover")
 
 
 def read_files(
-    model: str, hf_overrides: Overrides, chat_template: str | None
+    settings: Settings, hf_overrides: Overrides, chat_template: str | None
 ) -> tuple[Checkpoint, Tokenizer, ChatTemplate]:
-    checkpoint = open_checkpoint(model, hf_overrides)
+    checkpoint = open_checkpoint(settings.model, hf_overrides, settings.hub)
     folder = checkpoint.folder or DEMO  # a synthetic model borrows the demo's tokenizer and template
     return checkpoint, Tokenizer(folder, borrowed=checkpoint.folder is None), ChatTemplate(folder, chat_template)
 
@@ -35,7 +35,7 @@ def boot(
 ) -> Frontend:
     """Whatever can be refused from files alone is refused before the runner allocates anything."""
     leader.status.begin("Reading the checkpoint")
-    checkpoint, tokenizer, template = read_files(settings.model, hf_overrides, chat_template)
+    checkpoint, tokenizer, template = read_files(settings, hf_overrides, chat_template)
     defaults = read_defaults(checkpoint.generation)
     if checkpoint.has_vision:
         log.warning("The vision tower was skipped: %s is served as a text model.", checkpoint.name)

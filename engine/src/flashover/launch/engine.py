@@ -61,6 +61,8 @@ class Engine:
         snapshot_host_memory: int | str | None = None,
         kernels: str = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
         hf_overrides: Overrides = None,
         chat_template: str | None = None,
         language_model_only: bool = True,  # implied, whatever is passed

@@ -57,7 +57,7 @@ class Member:
     def _join(self, settings: Settings, hf_overrides: Overrides) -> None:
         node, nodes, number = self._node, self._nodes, self._nodes.node_rank
         self._status.begin("Reading the checkpoint")
-        checkpoint = open_checkpoint(settings.model, hf_overrides)
+        checkpoint = open_checkpoint(settings.model, hf_overrides, settings.hub)
         start = Start(settings, checkpoint.location, checkpoint.raw_config, number)
         self._status.begin("Starting the runners")
         survey = node.first_survey(start, self._step)

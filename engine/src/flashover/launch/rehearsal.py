@@ -14,5 +14,5 @@ def rehearse(settings: Settings, http: ServerSettings, hf_overrides: Overrides, 
     """Raise what a real start would raise before it opens a card."""
     if nodes.nnodes > 1:
         Secret(nodes.link_secret_file or "")
-    checkpoint, *_ = read_files(settings.model, hf_overrides, http.chat_template)
+    checkpoint, *_ = read_files(settings, hf_overrides, http.chat_template)
     log.info("The flags are valid, and the files of %s are in order. No card was tried.", checkpoint.name)

@@ -3,6 +3,7 @@
 A default of `None` means that the value is computed from the checkpoint and the hardware.
 """
 
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -44,6 +45,17 @@ def _settle(group: Any) -> None:
             shown = "empty" if declaration.secret else repr(value)
             raise SettingsError(f"{name} is {shown}, but must be {declaration.kind.expected}.")
         object.__setattr__(group, name, settled)
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """Which commit of a model on Hugging Face is meant, and where it is kept. The defaults are the library's."""
+
+    revision: str | None = None
+    download_dir: str | None = None
+
+
+NEWEST = HubOptions()
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,15 @@ class Settings:
     dense_dtype: str = _setting("auto", _STORAGE, "auto, or int8 to round the dense weights as they load.")
     kv_cache_dtype: str = _setting("auto", _STORAGE, "auto, or int8 to round attention's keys and values.")
     draft_vocabulary: int | None = _setting(None, Tokens(1), "Draft among this many common tokens, and those in use.")
+    revision: str | None = _setting(
+        None,
+        Text("a branch, a tag or a commit", r"(?!.*\.\.)[^\s/\\]+(/[^\s/\\]+)*"),
+        "The branch, tag or commit of a model on Hugging Face.",
+        local=True,
+    )
+    download_dir: str | None = _setting(
+        None, Text("a folder's path"), "Where models from Hugging Face are kept, if not in its cache.", local=True
+    )
 
     def __post_init__(self) -> None:
         _settle(self)
@@ -106,6 +127,10 @@ class Settings:
         if len(set(counts.values())) > 1:
             said = " and ".join(f"{count} by {name}" for name, count in counts.items())
             raise SettingsError(f"The number of stages is {said}. Make them agree.")
+
+    @property
+    def hub(self) -> HubOptions:
+        return HubOptions(self.revision, self.download_dir and os.path.expanduser(self.download_dir))
 
     @property
     def shared_card(self) -> bool:

@@ -3,7 +3,7 @@
 from flashover_operator.api.names import dig
 from flashover_operator.api.status import Replica
 from flashover_operator.reconcile.observed import Observed
-from flashover_operator.reconcile.revisions import Revisions
+from flashover_operator.reconcile.revisions import Revisions, Wish
 from flashover_operator.reconcile.roster import Roster
 from flashover_operator.reconcile.storage import Files
 
@@ -19,6 +19,6 @@ def copy_ahead(seen: Observed, revisions: Revisions, roster: Roster, files: File
         if any(replica.id in other.replaces for other in roster):
             continue
         beside = [each for each in roster.beside(replica) if each.id not in {other.id for other in moved}] + moved
-        if place := revisions.place(revision.intent, beside):
+        if place := revisions.place(Wish(revision.intent, beside)):
             moved.append(replica.model_copy(update={"seats": place.seats}))
             files.send_ahead(revisions.known[place.revision], place.seats)

@@ -1,6 +1,6 @@
 """Gives other nodes, or another revision, to a replica that does not serve and would do better with them."""
 
-from functools import partial
+from dataclasses import replace
 
 from flashover_operator.api.names import dig
 from flashover_operator.api.status import Replica
@@ -8,7 +8,7 @@ from flashover_operator.api.values import Values
 from flashover_operator.reconcile.following import Follower
 from flashover_operator.reconcile.observed import Observed
 from flashover_operator.reconcile.placement import Cluster
-from flashover_operator.reconcile.revisions import Revisions
+from flashover_operator.reconcile.revisions import Revisions, Wish
 from flashover_operator.reconcile.roster import Roster
 
 _PROOF = 2  # failed starts that tell against a node, or against a revision that has served before
@@ -31,7 +31,7 @@ class Mover:
         revisions, beside = self._revisions, self._roster.beside(replica)
         revision = revisions.known[replica.revision]
         if revisions.outdated(replica.revision) and (
-            place := revisions.place(revision.intent, beside, fresh=True, small=revision.small)
+            place := revisions.place(Wish(revision.intent, beside, fresh=True, small=revision.small))
         ):
             self._roster.move(replica, place)
             replica.restarts += replica.running
@@ -62,10 +62,9 @@ class Mover:
         # Once a spec that is on trial serves on a small node, the old replicas on better cards would be dropped for it.
         on_trial = revisions.proven not in (None, goal)
         better = any(each.intent != goal and not each.stranded and not revisions.small(each) for each in beside)
-        small = revisions.small(replica) or not (on_trial and better)
+        wish = Wish(goal, beside, shunned, small=revisions.small(replica) or not (on_trial and better))
         if not stays or not revision:
-            anywhere = partial(revisions.place, goal, beside, small=small)
-            if place := anywhere(shunned) or anywhere():
+            if place := revisions.place(wish) or revisions.place(replace(wish, avoid=())):
                 roster.move(replica, place)
             else:
                 roster.drop(replica)
@@ -75,11 +74,10 @@ class Mover:
             # While a rollback would end an outage at once, no time goes on a download.
             hurried = on_trial and not any(each.serves for each in roster)
             find = revisions.with_files if hurried else revisions.place
-            small = revision.small or not on_trial  # a rollback keeps the better cards in use
-            place = find(goal, beside, shunned, small=small)
-            place = place or revisions.with_files(goal, beside, replica.blamed[-1:], small=small)
+            wish = replace(wish, small=revision.small or not on_trial)  # a rollback keeps the better cards in use
+            place = find(wish) or revisions.with_files(replace(wish, avoid=replica.blamed[-1:]))
         elif replica.doubted or not all(self._cluster.claims.has_files(revision, node) for node in own):
             # To save a download, or to sit out a blip, is not worth a small node for good.
-            place = revisions.with_files(goal, beside, shunned, urgent=bool(replica.restarts), small=revision.small)
+            place = revisions.with_files(replace(wish, urgent=bool(replica.restarts), small=revision.small))
         if place:
             roster.move(replica, place)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +21,18 @@ from flashover_operator.render import children
 class Place(NamedTuple):
     revision: str
     seats: list[Seat]
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a replica asks of its place."""
+
+    goal: str  # the intent of its spec
+    beside: Sequence[Replica]  # those that run at the same time
+    avoid: Collection[str] = ()  # nodes
+    urgent: bool = True  # nodes that have the files come before being apart from the others
+    fresh: bool = False  # only a revision that is made from today's values will do
+    small: bool = True  # a small node will do
 
 
 class Revisions:
@@ -61,42 +74,22 @@ class Revisions:
     def small(self, replica: Replica) -> bool:
         return replica.revision in self.known and self.known[replica.revision].small
 
-    def place(
-        self,
-        goal: str,
-        beside: Sequence[Replica],
-        avoid: Collection[str] = (),
-        urgent: bool = True,
-        fresh: bool = False,
-        small: bool = True,
-    ) -> Place | None:
-        """Nodes that have the files come first. Unless it is `urgent`, being apart from the others comes before that.
+    def place(self, wish: Wish) -> Place | None:
+        """Nodes that have the files come first."""
+        return self.with_files(wish) or self._find(wish)
 
-        With `fresh`, only a revision that is made from today's values will do. Without `small`, no small node will.
-        """
-        wishes = goal, beside, avoid, urgent, fresh, small
-        return self.with_files(*wishes) or self._find(*wishes)
-
-    def with_files(
-        self,
-        goal: str,
-        beside: Sequence[Replica],
-        avoid: Collection[str] = (),
-        urgent: bool = True,
-        fresh: bool = False,
-        small: bool = True,
-    ) -> Place | None:
+    def with_files(self, wish: Wish) -> Place | None:
         """A place that needs no download."""
-        sample = next((each for each in self.known.values() if each.intent == goal and not fresh), None)
+        sample = next((each for each in self.known.values() if each.intent == wish.goal and not wish.fresh), None)
         if not sample:
             with suppress(Obstacle):
-                sample = self._plan(goal).outline
+                sample = self._plan(wish.goal).outline
         if not sample:
             return None
-        used = set() if urgent else {seat.node for replica in beside for seat in replica.seats}
+        used = set() if wish.urgent else {seat.node for replica in wish.beside for seat in replica.seats}
         nodes = self._seen.nodes.keys()
-        closed = {node for node in nodes if not self._cluster.claims.has_files(sample, node)} | used | set(avoid)
-        return self._find(goal, beside, closed, urgent, fresh, small) if nodes - closed else None
+        closed = {node for node in nodes if not self._cluster.claims.has_files(sample, node)} | used | set(wish.avoid)
+        return self._find(replace(wish, avoid=closed)) if nodes - closed else None
 
     def insist(self, goal: str, beside: Sequence[Replica], small: bool) -> Place:
         """Where `place` found nothing, raise what stands in the way."""
@@ -114,17 +107,15 @@ class Revisions:
         names = {status.revision, status.last_ready_revision, *(replica.revision for replica in status.placed)}
         return {name: each for name, each in self.known.items() if name in names or each.intent == before}
 
-    def _find(
-        self, goal: str, beside: Sequence[Replica], avoid: Collection[str], urgent: bool, fresh: bool, small: bool
-    ) -> Place | None:
+    def _find(self, wish: Wish) -> Place | None:
         """Cards that hold the experts come first, and then a revision that exists."""
-        seat = partial(self._cluster.place, beside=beside, avoid=avoid, spread=not urgent)
-        for settling in (False, True) if small else (False,):
-            for name in () if fresh else self._stored(goal, settling):
+        seat = partial(self._cluster.place, beside=wish.beside, avoid=wish.avoid, spread=not wish.urgent)
+        for settling in (False, True) if wish.small else (False,):
+            for name in () if wish.fresh else self._stored(wish.goal, settling):
                 with suppress(Obstacle):
                     return Place(name, seat(self.known[name]))
             with suppress(Obstacle):
-                if revision := self._plan(goal).best(beside, avoid, settling):
+                if revision := self._plan(wish.goal).best(wish.beside, wish.avoid, settling):
                     return Place(self._add(revision), seat(revision))
         return None
 

@@ -7,7 +7,7 @@ from flashover_operator.api.status import Failure, Replica, Status
 from flashover_operator.api.values import Values
 from flashover_operator.reconcile.observed import Obstacle
 from flashover_operator.reconcile.placement import Cluster
-from flashover_operator.reconcile.revisions import Place, Revisions
+from flashover_operator.reconcile.revisions import Place, Revisions, Wish
 from flashover_operator.reconcile.roster import ATTEMPTS, Roster
 
 _THE_CHART_MAY_CURE = ("ImagePullFailed", "RuntimeMissing")
@@ -117,7 +117,7 @@ class Rollout:
         for _ in stranded:
             if not proven or proven == goal or len(self._worth_keeping(goal)) >= self._unfilled(goal):
                 return
-            if place := self._revisions.place(proven, list(self._roster)):
+            if place := self._revisions.place(Wish(proven, list(self._roster))):
                 self._roster.add(place, [])
 
     def _choices(self, goal: str, old: list[Replica], others: int) -> Iterator[list[Replica]]:
@@ -138,7 +138,7 @@ class Rollout:
         sound = all(
             self._cluster.keeps(revisions.known[r.revision], roster.without(old + gone), r.seats) for r in large
         )
-        if not large or (sound and not revisions.place(goal, roster.without(old + gone), small=False)):
+        if not large or (sound and not revisions.place(Wish(goal, roster.without(old + gone), small=False))):
             return lambda _: True  # if there are such cards, it is the spec that rules them out
         return lambda leaving: len(large) + others < self._spec.replicas and not any(each in large for each in leaving)
 
@@ -147,14 +147,14 @@ class Rollout:
         choices, small = list(self._choices(goal, old, others)), self._may_be_small(goal, old, gone, others)
         urgent = bool(old) or any(replica.stranded for replica in self._roster)
         most = max(choices, key=len)
-        if revisions.place(goal, without(most + gone), urgent=urgent, small=small([])):
+        if revisions.place(Wish(goal, without(most + gone), urgent=urgent, small=small([]))):
             for leaving in choices:
-                if place := revisions.place(goal, without(leaving + gone), urgent=urgent, small=small(leaving)):
+                if place := revisions.place(Wish(goal, without(leaving + gone), urgent=urgent, small=small(leaving))):
                     return place, leaving
         try:
             return revisions.insist(goal, without(most + gone), small(most)), most
         except Obstacle as obstacle:
-            if len(most) < len(old) and revisions.place(goal, without(old + gone), small=small(old)):
+            if len(most) < len(old) and revisions.place(Wish(goal, without(old + gone), small=small(old))):
                 hint = "Or set rollout.strategy to Auto, and it takes the old replica's place."
                 raise Obstacle(obstacle.reason, f"{obstacle.message} {hint}") from None
             raise
@@ -174,7 +174,8 @@ class Rollout:
         if gentler := [each for each in choices if _serving(each) < _serving(leaving)]:
             small = self._may_be_small(goal, old, [replica], others)
             for leaving in gentler:
-                if place := self._revisions.place(goal, roster.without([replica, *leaving]), small=small(leaving)):
+                beside = roster.without([replica, *leaving])
+                if place := self._revisions.place(Wish(goal, beside, small=small(leaving))):
                     roster.move(replica, place)
                     replica.replaces = [each.id for each in leaving]
                     return

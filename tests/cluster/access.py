@@ -9,7 +9,7 @@ import time
 import httpx
 import yaml
 
-from flashover_operator.api.names import API_VERSION, DEPLOYMENT, KIND, ROLE, condition, dig
+from flashover_operator.api.names import API_VERSION, DEPLOYMENT, KIND, POOL_VERSION, ROLE, condition, dig
 from tools.setup_env import ROOT
 
 CHART = ROOT / "charts" / "flashover"
@@ -27,6 +27,8 @@ _GROUPS = {
     "endpointslices": "discovery.k8s.io/v1",
     "rolebindings": "rbac.authorization.k8s.io/v1",
     "subjectaccessreviews": "authorization.k8s.io/v1",
+    "inferencepools": POOL_VERSION,
+    "customresourcedefinitions": "apiextensions.k8s.io/v1",
     "leases": "coordination.k8s.io/v1",
     "storageclasses": "storage.k8s.io/v1",
 }

@@ -13,7 +13,18 @@ import pytest
 import yaml
 
 from flashover.checkpoint import opening
-from flashover_operator.api.names import API_VERSION, GROUP, KIND, PLURAL, ROLE, condition, dig, name_of
+from flashover_operator.api.names import (
+    API_VERSION,
+    GROUP,
+    KIND,
+    PLURAL,
+    POOL,
+    POOL_VERSION,
+    ROLE,
+    condition,
+    dig,
+    name_of,
+)
 from flashover_operator.jobs import origins
 from flashover_operator.kube import api, credentials
 from tests import object_store
@@ -289,8 +300,37 @@ def test_a_missing_secret_stops_nothing_where_the_quota_has_no_room_for_a_check(
     model.edit(apiKeySecret={"name": "keys", "key": "api"})
     assert "no secret keys" in message(model.until("CannotStart")) and uids(model.pods()) == before
     access.create("secrets", namespace, {"metadata": {"name": "keys"}, "stringData": {"api": "a"}})
+    assert "apiKeySecret" in message(model.until("Unchecked")) and uids(model.pods()) == before
+    access.patch("resourcequotas", namespace, "team", {"spec": {"hard": {"pods": "2"}}})
     model.until("Ready")
     assert uids(model.pods()).isdisjoint(before)
+
+
+def test_a_replica_that_wants_its_node_to_itself_is_checked_and_replaced(access, namespace):
+    terms = [{"topologyKey": "kubernetes.io/hostname", "labelSelector": {}}]
+    alone = {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}}
+    model = Deployment(access, namespace, "a", **CROWD, podOverrides={"spec": alone}, rollout={"strategy": "Replace"})
+    model.until("Ready")
+    model.edit(engine={"maxNumSeqs": 4})
+    assert "lastFailure" not in model.until("Ready")
+
+
+def test_a_pool_is_made_once_the_extension_is_there_and_goes_with_its_field(access, namespace):
+    """The definition here only stands in for the extension's, and takes any spec."""
+    model = Deployment(access, namespace, "a", **CROWD, service={"inferencePool": {}})
+    status = model.until("ChildRefused", lambda status: status["readyReplicas"])
+    assert "lacks the Gateway API's inference extension" in message(status)
+    group, _, version = POOL_VERSION.partition("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {"group": group, "scope": "Namespaced", "names": {"kind": POOL, "plural": "inferencepools"}}
+    spec["versions"] = [{"name": version, "served": True, "storage": True, "schema": schema}]
+    metadata = {"name": f"inferencepools.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
+    access.create("customresourcedefinitions", None, {"metadata": metadata, "spec": spec})
+    model.until("Ready")
+    model.edit(service={"inferencePool": {"endpointPicker": "mine"}})
+    until(lambda: model.children("inferencepools")[0]["spec"]["endpointPickerRef"]["name"] == "mine", "the edit")
+    model.edit(service=None)
+    until(lambda: not model.children("inferencepools"), "the pool to go")
 
 
 def test_quotas_a_limit_range_and_a_policy_of_the_namespace_are_obeyed(access, namespace):

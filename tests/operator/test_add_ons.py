@@ -18,12 +18,12 @@ def example(name):
 
 @pytest.fixture(scope="module")
 def world():
-    return World().settle()
+    return World(service={"inferencePool": {}}).settle()
 
 
 def test_the_routes_lead_to_the_models_service_and_to_paths_that_it_has(world):
     service = world.objects["Service", "qwen"]["spec"]
-    for route in example("httproute")[0], example("inference-pool")[1]:
+    for route in example("httproute")[0], example("inference-pool")[-1]:
         *pooled, rest = route["spec"]["rules"]
         assert rest["backendRefs"] == [{"name": "qwen", "port": service["ports"][0]["port"]}]
         paths = {f"route POST {match['path']['value']}" for rule in pooled for match in rule["matches"]}
@@ -31,7 +31,11 @@ def test_the_routes_lead_to_the_models_service_and_to_paths_that_it_has(world):
 
 
 def test_the_pool_holds_the_first_pod_of_each_replica(world):
-    pool = example("inference-pool")[0]["spec"]
+    model, route = example("inference-pool")
+    assert model["spec"]["service"] == world.resource["spec"]["service"]
+    made, (backend,) = world.objects["InferencePool", "qwen"], route["spec"]["rules"][0]["backendRefs"]
+    assert backend == {"group": made["apiVersion"].partition("/")[0], "kind": made["kind"], "name": "qwen"}
+    pool = made["spec"]
     selector = pool["selector"]["matchLabels"].items()
     (member,) = [pod for pod in world.all("Pod") if selector <= pod["metadata"]["labels"].items()]
     assert label(member, STAGE) == "0" and len(world.pods) == 2

@@ -4,7 +4,21 @@ import pytest
 
 from flashover_operator.api.names import ROLE, label
 from flashover_operator.api.quantities import amount, limits, requests
-from tests.operator.world import GPU, HUB, LOADING, SHORTER, World, ended, names, node, resources, two_rigs
+from flashover_operator.api.values import Values
+from tests.operator.world import (
+    GPU,
+    HUB,
+    LOADING,
+    SHORTER,
+    World,
+    ended,
+    engine,
+    names,
+    node,
+    resources,
+    two_rigs,
+    waiting,
+)
 
 CARDS = f"requests.{GPU}"
 OPEN = {"ports": [{"port": 8000, "protocol": "TCP"}]}
@@ -153,4 +167,50 @@ def test_secrets_and_claims_are_looked_for_where_the_quota_has_no_room_for_a_che
     assert names(world.edit(**edit).settle(6, 20)) == before and "typo. Create it" in world.message
     world.missing_secrets = set()
     world.give_claim("typo", "ReadWriteMany")
-    assert world.settle(seconds=20).reason == "Ready" and not made(world, "check")
+    assert (world.settle(3, 20).reason, names(world)) == ("Unchecked", before)
+    assert world.edit(rollout={"unchecked": "Proceed"}).settle(seconds=20).reason == "Ready"
+    assert not made(world, "check")
+
+
+@pytest.mark.parametrize(
+    "edit, words",
+    [
+        (engine(image="typo"), "the image typo"),
+        ({"apiKeySecret": {"name": "keys", "key": "typo"}}, "apiKeySecret"),
+        ({"env": [{"name": "A", "valueFrom": {"configMapKeyRef": {"name": "typo", "key": "a"}}}]}, "env"),
+        (engine(envFrom=[{"configMapRef": {"name": "typo"}}]), "envFrom of the container engine"),
+        (engine(args=["--typo"]), "args of the container engine"),
+        ({"podOverrides": {"spec": {"volumes": [{"name": "v", "configMap": {"name": "typo"}}]}}}, "volumes"),
+        ({"podOverrides": {"spec": {"imagePullSecrets": []}}}, "imagePullSecrets"),
+        ({"engine": {"chatTemplate": "{% typo %}"}}, "engine.chatTemplate"),
+    ],
+)
+def test_what_is_new_and_cannot_be_checked_waits_for_room_in_the_quota(edit, words):
+    login = {"spec": {"imagePullSecrets": [{"name": "login"}]}}
+    world = World(apiKeySecret={"name": "keys", "key": "api"}, podOverrides=login, rollout={"strategy": "Replace"})
+    before, world.quota = names(world.settle()), {"pods": 2}
+    assert (world.edit(**edit).settle(5, 500).reason, names(world)) == ("Unchecked", before)
+    assert words in world.message and "rollout.unchecked" in world.message
+    world.quota = {"pods": 3}
+    assert world.settle(15).reason == "Ready" and len(made(world, "check")) == 2
+
+
+def test_the_charts_new_image_is_unchecked_too_and_what_has_served_is_not():
+    world = World(apiKeySecret={"name": "keys", "key": "api"}, **engine(args=["--verbose"])).settle()
+    world.quota = {"pods": 2}
+    assert world.edit(**SHORTER).settle(seconds=5).reason == "Ready"
+    world.values = Values.model_validate({"image": {"tag": "typo"}})
+    assert world.edit(engine={}).settle(seconds=5).reason == "Unchecked"
+    assert "what is new: the image flashover:typo-cuda12. " in world.message
+
+
+@pytest.mark.parametrize(
+    "edit, role", [(engine(image="typo"), "check"), ({"model": {"huggingFace": "a/b"}}, "inspect")]
+)
+def test_a_failing_errand_does_not_keep_a_replica_that_restarts_out_of_the_quota(edit, role):
+    world = World([node("a", "h100", 1)], stages=None).settle()
+    world.quota, world.fates[role] = {"pods": 1}, waiting("ErrImagePull")
+    (pod,) = world.edit(**edit).settle(4, 20).pods
+    pod["status"], world.fates["engine"] = ended(1), LOADING
+    (again,) = world.settle(12, 1).settle(3, 20).pods
+    assert made(world, role) and again["status"] == LOADING and again["spec"]["containers"] == pod["spec"]["containers"]

@@ -4,6 +4,7 @@ import pytest
 
 from flashover_operator.api.names import REPLICA, ROLE, label, name_of
 from flashover_operator.api.values import Values
+from flashover_operator.render import affinity
 from tests.operator.world import (
     GPU,
     LOADING,
@@ -11,6 +12,7 @@ from tests.operator.world import (
     SHORTER,
     World,
     ended,
+    engine,
     flags,
     names,
     node,
@@ -30,10 +32,6 @@ GATED = {
     "conditions": [{"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}],
     "gates": [{"name": "kueue.x-k8s.io/admission"}],
 }
-
-
-def engine(**fields):
-    return {"podOverrides": {"spec": {"containers": [{"name": "engine"} | fields]}}}
 
 
 def crashing(log):
@@ -95,12 +93,29 @@ def test_a_check_waits_for_its_sidecars_to_start_and_not_to_end(state, passes):
     assert (world.edit(**SHORTER).settle().reason == "Ready") == passes
 
 
-def test_a_check_keeps_away_from_what_the_engine_must_and_not_from_the_old_replica():
-    own, other = ({"labelSelector": {"matchLabels": {"app.kubernetes.io/name": app}}} for app in ("flashover", "web"))
-    required = "requiredDuringSchedulingIgnoredDuringExecution"
-    world = World().settle().edit(podOverrides={"spec": {"affinity": {"podAntiAffinity": {required: [own, other]}}}})
-    check = next(each for each in world.settle().made if label(each, ROLE) == "check")
-    assert check["spec"]["affinity"]["podAntiAffinity"] == {required: [other]}
+def apart_from(selector):
+    terms = [{"topologyKey": "kubernetes.io/hostname", "labelSelector": selector}]
+    return {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}}}
+
+
+@pytest.mark.parametrize("selector", [{}, {"matchLabels": {"app.kubernetes.io/name": "flashover"}}])
+def test_a_check_keeps_away_from_what_the_engine_must_and_it_and_the_old_replica_bear_each_other(selector):
+    world = World(podOverrides=apart_from(selector)).settle()
+    old = world.pods[0]
+    world.edit(model={"huggingFace": "maker/next"}).settle(20)
+    errands = [each for each in world.made if each["kind"] == "Pod" and label(each, ROLE) != "engine"]
+    check = next(each for each in errands if label(each, ROLE) == "check")
+    another_model = {"metadata": {"labels": old["metadata"]["labels"] | {REPLICA: "other"}}}
+    assert affinity.repels(check, another_model) and affinity.repels(world.pods[0], old)
+    assert not affinity.repels(check, old) and not any(affinity.repels(old, each) for each in errands)
+
+
+def test_a_check_is_bound_to_its_node_where_an_earlier_releases_pod_would_repel_it():
+    world = World().settle()
+    world.pods[0]["spec"] |= apart_from({})["spec"]
+    world.fates["check"] = CREATING
+    wanted = world.edit(**SHORTER).settle().decision.wanted
+    assert [each["spec"].get("nodeName") for each in wanted if label(each, ROLE) == "check"] == ["turing", None]
 
 
 def test_a_claim_that_only_one_pod_can_mount_does_not_block_the_check():
@@ -286,10 +301,10 @@ def test_a_check_has_the_resource_claims_that_the_old_replica_has_not_tried():
     assert [each["spec"]["resourceClaims"] for each in world.made if label(each, ROLE) == "check"] == [[new]] * 2
 
 
-def test_a_readiness_gate_that_has_never_opened_stops_nothing_unless_the_strategy_says_so():
+def test_a_readiness_gate_that_has_never_opened_stops_nothing_unless_the_rollout_says_so():
     world = World().settle()
     before = names(world)
     world.edit(podOverrides={"spec": {"readinessGates": [{"conditionType": "a.example/b"}]}}).settle()
     assert (world.reason, names(world)) == ("UntriedGate", before) and "a.example/b" in world.message
-    assert world.edit(rollout={"strategy": "Replace"}).settle().reason == "Ready"
+    assert world.edit(rollout={"unchecked": "Proceed"}).settle().reason == "Ready"
     assert world.edit(rollout={}, **SHORTER).settle().reason == "Ready"

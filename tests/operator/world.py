@@ -151,9 +151,10 @@ class World:
         return self
 
     def settle(self, steps=10, seconds=0):
+        state = None if seconds else self._state()
         for _ in range(steps):
-            before = self._state()
-            if self.step(seconds)._state() == before and not seconds:
+            self.step(seconds)
+            if not seconds and state == (state := self._state()):
                 break
         return self
 
@@ -254,6 +255,10 @@ class World:
 
 def names(world):
     return [name_of(pod) for pod in world.pods]
+
+
+def engine(**fields):
+    return {"podOverrides": {"spec": {"containers": [{"name": "engine"} | fields]}}}
 
 
 def note(reason, message, kind="Warning"):

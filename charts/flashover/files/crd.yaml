@@ -519,6 +519,28 @@ spec:
                     - Always
                     - Never
                     type: string
+                  inferencePool:
+                    description: A pool of the replicas, with the resource's name. It needs the Gateway API's inference extension.
+                    properties:
+                      endpointPicker:
+                        maxLength: 63
+                        pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: The Service of the pool's endpoint picker. Left out, NAME-epp, as the extension's chart
+                          names it.
+                      port:
+                        description: Of that Service. Left out, 9002.
+                        maximum: 65535
+                        minimum: 1
+                        type: integer
+                      failureMode:
+                        description: While the picker is away, FailOpen, which is the default, lets the gateway choose. FailClose
+                          refuses requests.
+                        enum:
+                        - FailOpen
+                        - FailClose
+                        type: string
+                    type: object
                 type: object
               rollout:
                 description: How replicas are replaced. A change here restarts nothing.
@@ -532,6 +554,15 @@ spec:
                     - Auto
                     - Surge
                     - Replace
+                    type: string
+                  unchecked:
+                    description: 'What happens when a replica must stop first, and something in its successor cannot be checked
+                      beforehand.
+
+                      Wait, which is the default, leaves it serving and says why. Proceed accepts the risk of an outage.'
+                    enum:
+                    - Wait
+                    - Proceed
                     type: string
                   retry:
                     description: Change it to try a spec again after it was rolled back.

@@ -38,6 +38,10 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
+  # For service.inferencePool. The rule does nothing in a cluster without the extension.
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    verbs: [get, list, create, patch, delete]
   # It makes link secrets, and can read no secret.
   - apiGroups: [""]
     resources: [secrets]

@@ -1,23 +1,14 @@
 # Lets a gateway with the Gateway API's inference extension choose among the replicas of the model qwen.
-# Use it instead of httproute.yaml. It needs the extension's endpoint picker for this pool, as the Service qwen-epp.
-# The extension's own chart makes both the picker and this pool, when it is given these labels as
-# inferencePool.modelServers.matchLabels. Then apply only the route.
-apiVersion: inference.networking.k8s.io/v1
-kind: InferencePool
+# Use it instead of httproute.yaml. docs/routing.md shows how to run the pool's endpoint picker.
+apiVersion: serving.flashover.dev/v1alpha1
+kind: ModelDeployment
 metadata:
   name: qwen
 spec:
-  selector:
-    matchLabels:  # the first pod of each replica, which takes its requests
-      serving.flashover.dev/deployment: qwen
-      serving.flashover.dev/role: engine
-      serving.flashover.dev/stage: "0"
-  targetPorts:
-    - number: 8000
-  endpointPickerRef:
-    name: qwen-epp
-    port: {number: 9002}
-    failureMode: FailOpen
+  model: {huggingFace: nvidia/Qwen3.8-Flash-Next-NVFP4}
+  replicas: 2
+  service:
+    inferencePool: {}  # the operator makes the pool qwen, whose picker is the Service qwen-epp
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute

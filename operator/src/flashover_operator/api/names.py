@@ -10,6 +10,7 @@ Object = dict[str, Any]  # a Kubernetes object, or a part of one, as JSON
 GROUP, VERSION, KIND, PLURAL = "serving.flashover.dev", "v1alpha1", "ModelDeployment", "modeldeployments"
 API_VERSION = f"{GROUP}/{VERSION}"
 MANAGER = "flashover-operator"
+POOL, POOL_VERSION = "InferencePool", "inference.networking.k8s.io/v1"  # a kind that a cluster may lack
 
 # Labels
 DEPLOYMENT = f"{GROUP}/deployment"  # the resource's name, on every child

@@ -221,6 +221,17 @@ class PodOverrides(Model):
     spec: PodSpec = Field(default_factory=PodSpec)
 
 
+class InferencePool(Model):
+    """A pool of the replicas, with the resource's name. It needs the Gateway API's inference extension."""
+
+    endpoint_picker: Annotated[str, Field(pattern=r"^[a-z]([-a-z0-9]*[a-z0-9])?$", max_length=63)] | None = None
+    """The Service of the pool's endpoint picker. Left out, NAME-epp, as the extension's chart names it."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 9002
+    """Of that Service. Left out, 9002."""
+    failure_mode: Literal["FailOpen", "FailClose"] = "FailOpen"
+    """While the picker is away, FailOpen, which is the default, lets the gateway choose. FailClose refuses requests."""
+
+
 class Service(Model):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
@@ -228,6 +239,7 @@ class Service(Model):
     router: Literal["Auto", "Always", "Never"] = "Auto"
     """Whether routers send each turn of a conversation to the replica that has its prefix. Auto, which is the default,
     has them for several replicas, unless a quota or a network policy of yours is in the way."""
+    inference_pool: InferencePool | None = None
 
 
 class Rollout(Model):
@@ -236,6 +248,9 @@ class Rollout(Model):
     strategy: Literal["Auto", "Surge", "Replace"] = "Auto"
     """Surge stops a replica only once its successor serves, and waits for spare GPUs. Replace takes no spare ones.
     Auto, which is the default, surges where it can."""
+    unchecked: Literal["Wait", "Proceed"] = "Wait"
+    """What happens when a replica must stop first, and something in its successor cannot be checked beforehand.
+    Wait, which is the default, leaves it serving and says why. Proceed accepts the risk of an outage."""
     retry: Annotated[int, Field(ge=0, le=2**31 - 1)] = 0
     """Change it to try a spec again after it was rolled back."""
 

@@ -3,14 +3,16 @@
 import asyncio
 import itertools
 import logging
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import kopf
 from kubernetes.aio.client import Configuration
+from kubernetes.aio.dynamic.exceptions import ForbiddenError, NotFoundError
 
-from flashover_operator.api.names import DEPLOYMENT, KIND, Object
+from flashover_operator.api.names import DEPLOYMENT, KIND, POOL, Object
 from flashover_operator.kube.api import KINDS, PAGE, PASSING, Api, explain, typed
 from flashover_operator.kube.credentials import for_kopf
 from flashover_operator.kube.lease import NAMESPACE_LEASE
@@ -42,6 +44,8 @@ class Watches:
         for kind, selectors in self._selectors.items():
             while not await self._list(kind, selectors):
                 await asyncio.sleep(_RETRY)
+        # The extension may come and go, which no watch outlasts, and no model waits for it.
+        await self._list(POOL, {"label_selector": DEPLOYMENT})
         self._listed = time.monotonic()
 
     async def catch_up(self) -> None:
@@ -98,9 +102,12 @@ class Watches:
                     there.add(found["metadata"]["uid"])
                     if self._store.put(found):
                         self._wake(found)
+            version = int(page["metadata"]["resourceVersion"])
         except PASSING as error:
-            log.warning("Cannot list %s: %s", KINDS[kind].name, explain(error))
-            return False
-        for gone in self._store.prune(kind, there, int(page["metadata"]["resourceVersion"])):
+            if kind != POOL or not isinstance(error, NotFoundError | ForbiddenError):
+                log.warning("Cannot list %s: %s", KINDS[kind].name, explain(error))
+                return False
+            version = sys.maxsize  # the cluster has none for the operator
+        for gone in self._store.prune(kind, there, version):
             self._wake(gone)
         return True

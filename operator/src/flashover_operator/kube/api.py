@@ -10,7 +10,7 @@ from kubernetes.aio.dynamic import DynamicClient, Resource
 from kubernetes.aio.dynamic.exceptions import DynamicApiError, NotFoundError
 from kubernetes.aio.utils import retry
 
-from flashover_operator.api.names import API_VERSION, KIND, MANAGER, PLURAL, Object, name_of
+from flashover_operator.api.names import API_VERSION, KIND, MANAGER, PLURAL, POOL, POOL_VERSION, Object, name_of
 
 PAGE = 250  # objects in each part of a listing
 PASSING = (ApiException, aiohttp.ClientError, TimeoutError)  # what an API server that is away or busy causes
@@ -39,6 +39,7 @@ KINDS = {
         _known("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
         _known("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
         _known("coordination.k8s.io/v1", "Lease", "leases"),
+        _known(POOL_VERSION, POOL, "inferencepools"),
         _known("v1", "Node", "nodes", False),
         _known("v1", "PersistentVolume", "persistentvolumes", False),
         _known("storage.k8s.io/v1", "StorageClass", "storageclasses", False),

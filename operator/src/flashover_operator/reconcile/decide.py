@@ -71,6 +71,8 @@ class _Pass:
         rollout.scale()
         self.starter.start(self.files, mover)
         copy_ahead(seen, self.revisions, roster, self.files)
+        if self.starter.crowded_by([each for each in self.wanted if each["kind"] == "Pod"]):
+            self.wanted[:] = [each for each in self.wanted if each["kind"] != "Pod"]  # they come back afterwards
         self._render()
         report.write(unplanned, roster.waits)
         ready, curious, kept = status.conditions[0], self._curious(), self._remains(follower.failures)

@@ -16,6 +16,7 @@ from flashover_operator.api.names import (
     APPLIED,
     KIND,
     MANAGER,
+    POOL,
     REPLICA,
     ROLE,
     Object,
@@ -37,7 +38,8 @@ from flashover_operator.reconcile.observed import Observed
 from flashover_operator.reconcile.report import Event
 from flashover_operator.render.children import link_secret
 
-_EDITABLE = ("Service", "NetworkPolicy", "PodDisruptionBudget", "StatefulSet")
+_EDITABLE = ("Service", "NetworkPolicy", "PodDisruptionBudget", "StatefulSet", POOL)
+_NO_POOLS = "the cluster lacks the Gateway API's inference extension. Install it, or remove service.inferencePool."
 
 
 class _NameTaken(Exception):
@@ -90,7 +92,8 @@ class Reconciler:
             except _NameTaken as error:
                 memory.refusals[child["kind"], name_of(child)] = str(error)
             except DynamicApiError as error:
-                if not (words := refusal(error)):
+                unknown = child["kind"] == POOL and isinstance(error, NotFoundError)
+                if not (words := _NO_POOLS if unknown else refusal(error)):
                     raise
                 memory.refusals[child["kind"], name_of(child)] = words
         return decision

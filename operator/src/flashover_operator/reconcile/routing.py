@@ -23,7 +23,7 @@ class Routing:
         self._in_use = selector == routers.labels(seen.resource)
 
     def render(self, engines: list[Object], waits: Sequence[Obstacle]) -> list[Object]:
-        """Return the model's Service and what stands behind it. `engines` are the pods that its replicas have."""
+        """Return the model's Service, its routers and its pool. `engines` are the pods that its replicas have."""
         resource, mode = self._seen.resource, self._spec.service.router
         asked = bool(self._spec.replicas) if mode == "Always" else mode == "Auto" and self._spec.replicas > 1
         hindrance = self._hindrance(engines, waits) if asked and mode == "Auto" else None
@@ -35,6 +35,8 @@ class Routing:
         words = f"Requests go through the routers: {count}." if used else f"{_DIRECT}: {hindrance or count}."
         self._status.routing = words if asked else None
         made = [children.service(resource, self._spec.service, routers.labels(resource) if used else None)]
+        if pool := self._spec.service.inference_pool:
+            made.append(children.inference_pool(resource, pool))
         if wanted or (self._in_use and self._exists):  # they go only after the traffic has
             made += [*routers.services(resource), self._set]
             if self._values.network_policy.enabled:

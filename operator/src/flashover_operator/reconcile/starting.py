@@ -9,16 +9,19 @@ from flashover_operator.api.spec import Spec
 from flashover_operator.api.status import Replica, Status
 from flashover_operator.reconcile.errands import Errands
 from flashover_operator.reconcile.moving import Mover
+from flashover_operator.reconcile.novelty import novelties
 from flashover_operator.reconcile.observed import Observed, Obstacle
 from flashover_operator.reconcile.placement import SHARED_MODES, Cluster
 from flashover_operator.reconcile.revisions import Revisions
 from flashover_operator.reconcile.roster import ATTEMPTS, Roster
 from flashover_operator.reconcile.storage import Files
-from flashover_operator.render import checks, pods
+from flashover_operator.render import affinity, checks, pods
 
 _LONGEST_BACK_OFF = 300  # seconds, as is the next
 _RECOUNT = 10  # for a quota to take account of a job that has just ended
 _THE_CHART_MAY_CURE = ("StorageClassNotFound", "WaitingForVolume")
+_OR_PROCEED = "or set rollout.unchecked to Proceed to stop the old replica all the same."
+_MOST_NAMED = 6
 
 
 class Starter:
@@ -37,6 +40,7 @@ class Starter:
         self._errands = Errands(seen, cluster.quotas, wanted)
         self.trials: list[Object] = []  # pods that the API server is to judge, and not to make
         self.secrets: list[Object] = []  # likewise, to learn whether their names are taken
+        self._due: list[Replica] = []  # those that lack nothing but room
 
     def start(self, files: Files, mover: Mover) -> None:
         for replica in (each for each in self._roster if not each.running):
@@ -46,6 +50,15 @@ class Starter:
                 self._roster.waits.append(obstacle)
                 if obstacle.reason in _THE_CHART_MAY_CURE:
                     mover.renew(replica)
+
+    def crowded_by(self, errands: list[Object]) -> bool:
+        """Whether these pods would keep a replica's out of a quota. One that fails for ever would do so for ever."""
+        running, found = [each for each in self._roster if each.running], self._seen.own("Pod").keys()
+        unmade = any(set(self._roster.pod_names(each)) - found for each in running)
+        if not (errands and (unmade or self._due)):
+            return False
+        specs = [pod["spec"] for pod in errands] + [pod["spec"] for each in self._due for pod in self.pods(each)]
+        return bool(self._cluster.quotas.shortfall(specs, running))
 
     def pods(self, replica: Replica) -> list[Object]:
         revision, claims, made = self._revisions.known[replica.revision], self._cluster.claims, []
@@ -91,15 +104,17 @@ class Starter:
     def _check(self, replica: Replica, revision: Revision, old: list[Replica], admitted: bool) -> None:
         """Each stage is checked on its own node, and as many side by side as the quota has room for."""
         quotas, running, begun = self._cluster.quotas, [each for each in self._roster if each.running], list[Object]()
-        waits, cramped = [], False
-        shared = [each for pod in self._pods_of(old) for each in pod["spec"].get("resourceClaims", [])]
-        for seat, engine in zip(replica.seats, self.pods(replica), strict=True):
+        waits, cramped, leaving = [], list[int](), self._pods_of(old)
+        for stage, (seat, engine) in enumerate(zip(replica.seats, self.pods(replica), strict=True)):
             # A revision without `values` may name an image from before `flashover serve --dry-run`.
-            pod = checks.check_pod(engine, self._held(old, seat.node), shared, whole=bool(revision.values))
+            pod = checks.check_pod(engine, leaving, self._held(old, seat.node), whole=bool(revision.values))
+            near = (each for each in leaving if each["spec"].get("nodeName") == seat.node)
+            if any(affinity.repels(each, pod) for each in near):  # it is from before errands were exempt
+                pod = checks.past_the_scheduler(pod, seat.node)
             if name_of(pod) in replica.checked:
                 continue
             if quotas.shortfall([*begun, spec := quotas.fit_errand(pod)["spec"]], running):
-                cramped = True
+                cramped.append(stage)
                 continue
             try:
                 if self._errands.run(pod, "CheckFailed", f"The check of the new pod on {seat.node}") is None:
@@ -117,6 +132,29 @@ class Starter:
         known = not cramped or self._all_there(revision)
         if not (admitted and known) or (cramped and self._roster.note(replica, "has no room for a check") < _RECOUNT):
             raise Obstacle("Checking", "Checking that the new pods will be admitted.")
+        self._trust_the_familiar(replica, cramped, old)
+
+    def _trust_the_familiar(self, replica: Replica, stages: list[int], old: list[Replica]) -> None:
+        """These stages get no check, so they may have only what a replica has already run with."""
+        if not self._wary(old):
+            return
+        known, found = self._revisions.known, list[str]()
+        ran = [each for each in self._roster if each.serves or each in old]
+        familiar = [(known[each.revision], each.seats) for each in ran if each.revision in known]
+        for stage in stages:
+            found += novelties(known[replica.revision], stage, replica.seats[stage].node, familiar)
+        if found:
+            raise Obstacle(
+                "Unchecked",
+                "The namespace's quota has no room for a pod that would check what is new: "
+                f"{', '.join([*dict.fromkeys(found)][:_MOST_NAMED])}. "
+                f"Leave room for one more pod with limits of 50m and 256Mi, which needs no GPU, {_OR_PROCEED}",
+            )
+
+    def _wary(self, old: list[Replica]) -> bool:
+        """Whether there is something to lose. A replica that only restarts is about to serve again."""
+        sound = any(each.serves or each.bad_starts < ATTEMPTS for each in old)
+        return sound and self._spec.rollout.unchecked == "Wait"
 
     def _all_there(self, revision: Revision) -> bool:
         """What can be known without a pod: that its claims and secrets exist. It is false until the answers come."""
@@ -130,17 +168,17 @@ class Starter:
         return all(name in self._seen.secrets for name in names)
 
     def _trust_gates(self, revision: Revision, old: list[Replica]) -> None:
-        """Only a pod that serves can show that something opens a readiness gate. `Replace` accepts the risk."""
-        if self._spec.rollout.strategy == "Replace" or not any(each.serves for each in old):
+        """Only a pod that serves can show that something opens a readiness gate."""
+        if not self._wary(old):
             return
-        serving = self._pods_of([each for each in self._roster if each.serves])
+        serving = self._pods_of([each for each in self._roster if each.serves or each in old])
         opened = [gate for pod in serving for gate in pod["spec"].get("readinessGates", [])]
         for gate in (gate for each in revision.templates for gate in each.spec.get("readinessGates", [])):
             if gate not in opened:
                 raise Obstacle(
                     "UntriedGate",
-                    f"Nothing shows that the readiness gate {gate.get('conditionType')} will open. Free GPUs for one "
-                    "more replica, or set rollout.strategy to Replace to stop the old one all the same.",
+                    f"Nothing shows that the readiness gate {gate.get('conditionType')} will open. Let the rollout "
+                    f"surge on spare GPUs, {_OR_PROCEED}",
                 )
 
     def _pods_of(self, replicas: list[Replica]) -> list[Object]:
@@ -182,4 +220,5 @@ class Starter:
         if lack := quotas.shortfall(specs, running):
             raise Obstacle("WaitingForQuota", lack)
         if quotas.shortfall_now(specs):
+            self._due.append(replica)
             raise Obstacle("WaitingForOldPods", "Waiting for the old pods to end, and to leave the quota.")

@@ -1,34 +1,36 @@
 """The pod that rehearses an engine's start without its cards, while the replica that it will replace still serves."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from copy import deepcopy
 
-from flashover_operator.api.names import GROUP, REPLICA, ROLE, STAGE, Object, dig, digest, name_of
-from flashover_operator.api.selectors import matches
+from flashover_operator.api.names import GROUP, REPLICA, ROLE, STAGE, Object, dig, digest, label, name_of
+from flashover_operator.render import affinity
 
-_NOT_FOR_A_REHEARSAL = ("ports", "startupProbe", "livenessProbe", "readinessProbe", "lifecycle", "resizePolicy")
-_OF_THE_POD = ("hostname", "subdomain", "topologySpreadConstraints", "resources")
+NOT_FOR_A_REHEARSAL = ("ports", "startupProbe", "livenessProbe", "readinessProbe", "lifecycle", "resizePolicy")
+OF_THE_POD = ("hostname", "subdomain", "topologySpreadConstraints", "resources")
 
 
-def check_pod(engine: Object, held: Collection[str], tried: Collection[Object], whole: bool) -> Object:
+def check_pod(engine: Object, old: Sequence[Object], held: Collection[str], whole: bool) -> Object:
     """It has the engine's images, secrets, volumes and arguments, and asks for next to nothing of a node that is full.
 
-    The claims that are `held` by the old replica are left out, as are the resource claims that it has `tried`. Unless
+    It runs beside the `old` pods, so it leaves out their resource claims and the claims that they have `held`. Unless
     it is `whole`, the engine only has to run.
     """
     pod = deepcopy(engine)
     body, metadata = pod["spec"], pod["metadata"]
     for container in body["containers"] + body.get("initContainers", []):
         container["resources"] = {"requests": {"cpu": "0", "memory": "1Mi"}}
-        for key in _NOT_FOR_A_REHEARSAL:
+        for key in NOT_FOR_A_REHEARSAL:
             container.pop(key, None)
-    for key in _OF_THE_POD:
+    for key in OF_THE_POD:
         body.pop(key, None)
+    tried = [each for other in old for each in other["spec"].get("resourceClaims", [])]
     if untried := [each for each in body.pop("resourceClaims", []) if each not in tried]:
         body["resourceClaims"] = untried
-    # A term that keeps replicas apart would keep this pod from the old one's node.
-    if terms := dig(body["affinity"], "podAntiAffinity", "requiredDuringSchedulingIgnoredDuringExecution"):
-        terms[:] = [each for each in terms if not matches(each.get("labelSelector") or {}, metadata["labels"])]
+    # The engine will not meet the old pods. A term about its own replica or stage would lose that key here.
+    terms = affinity.repelling(body)
+    terms[:] = [each for each in terms if {REPLICA, STAGE}.isdisjoint(each.get("matchLabelKeys") or ())]
+    affinity.exempt(body, REPLICA, {replica for each in old if (replica := label(each, REPLICA))})
     for at, volume in enumerate(body["volumes"]):
         if dig(volume, "persistentVolumeClaim", "claimName") in held:
             body["volumes"][at], whole = {"name": volume["name"], "emptyDir": {}}, False
@@ -41,6 +43,11 @@ def check_pod(engine: Object, held: Collection[str], tried: Collection[Object], 
     labels = {key: value for key, value in metadata["labels"].items() if key not in (REPLICA, STAGE)}
     metadata["labels"] = labels | {ROLE: "check"}
     return pod
+
+
+def past_the_scheduler(check: Object, node: str) -> Object:
+    """For a node from which the scheduler would keep it for ever."""
+    return check | {"spec": check["spec"] | {"nodeName": node}}
 
 
 def secrets_of(body: Object) -> Iterator[str]:

@@ -7,6 +7,9 @@ from flashover_operator.api.names import (
     KIND,
     MANAGER,
     NODE,
+    POOL,
+    POOL_VERSION,
+    PORT,
     ROLE,
     STAGE,
     Object,
@@ -14,7 +17,7 @@ from flashover_operator.api.names import (
     name_of,
 )
 from flashover_operator.api.records import Inspection
-from flashover_operator.api.spec import Service
+from flashover_operator.api.spec import InferencePool, Service
 from flashover_operator.api.status import Replica
 
 
@@ -78,6 +81,21 @@ def service(resource: Object, wanted: Service, routers: dict[str, str] | None = 
     ports = [{"name": "http", "port": wanted.port, "targetPort": "http", "protocol": "TCP"}]
     spec = {"type": wanted.type, "selector": routers or leaders(resource), "ports": ports}
     return child(resource, "v1", "Service", name_of(resource), "api", annotations=wanted.annotations) | {"spec": spec}
+
+
+def inference_pool(resource: Object, wanted: InferencePool) -> Object:
+    """Its gateway goes straight to the replicas, because the picker does the routers' job."""
+    picker = {
+        "name": wanted.endpoint_picker or f"{name_of(resource)}-epp",
+        "port": {"number": wanted.port},
+        "failureMode": wanted.failure_mode,
+    }
+    spec = {
+        "selector": {"matchLabels": leaders(resource)},
+        "targetPorts": [{"number": PORT}],
+        "endpointPickerRef": picker,
+    }
+    return child(resource, POOL_VERSION, POOL, name_of(resource), "pool") | {"spec": spec}
 
 
 def peers_service(resource: Object) -> Object:

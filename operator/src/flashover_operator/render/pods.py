@@ -11,12 +11,13 @@ from flashover_operator.api.records import Revision, Template
 from flashover_operator.api.spec import Spec
 from flashover_operator.api.status import Replica
 from flashover_operator.api.values import Images, NodeType
-from flashover_operator.render import podspec
+from flashover_operator.render import affinity, podspec
 from flashover_operator.render.children import link_name, peers_name
 from flashover_operator.render.podspec import CACHE, EVERY_ADDRESS, KEY, LINK, MODEL
 
 _UNROUTING = 3  # seconds for proxies to hear that a pod is ending, before it begins to refuse requests
 _EXITING = 20  # seconds
+_ERRANDS = ("inspect", "download", "lend", "check")  # roles that must be able to run on an engine's node
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def engine_pod(
     volume = podspec.host(cache.host_path) if cache.host_path else podspec.claim(cache.claim_name or own_cache)
     podspec.mount(body, "cache", CACHE, volume)
     body |= {"restartPolicy": "Never", "hostname": name}  # a stage cannot rejoin, so only whole replicas restart
+    affinity.exempt(body, ROLE, _ERRANDS)
     if len(replica.seats) > 1:
         body["subdomain"] = peers_name(resource)
         leader = replica.pod_name(name_of(resource), 0)

@@ -158,12 +158,17 @@ class Pod(threading.Thread):
         )
         self._folder = kubelet.folder / "pods" / f"{self._name}-{self._uid[:4]}"
         self._ending, self._process, self._address, self._restarts = threading.Event(), None, None, 0
-        self._killed, self._last = threading.Event(), None
+        self._killed, self._stirred, self._last = (
+            threading.Event(),
+            threading.Event(),
+            None,
+        )  # stirred: killed or ending
         self.hear(found, False)
 
     def hear(self, found, gone):
         if gone or deleting(found):
             self._ending.set()
+            self._stirred.set()
         if gone or "activeDeadlineSeconds" in found["spec"]:
             self.kill()
 
@@ -171,6 +176,7 @@ class Pod(threading.Thread):
         if self._process:
             self._process.kill()
         self._killed.set()
+        self._stirred.set()
         if self._kubelet.stopping.is_set():
             self._ending.set()
 
@@ -219,9 +225,9 @@ class Pod(threading.Thread):
             return
         if not any(each["name"] == CRASH for each in self._container["env"]):
             self._report("Running", {"running": {"startedAt": now()}}, ready=True)
-            while not self._killed.is_set():
-                if self._ending.wait(0.1):
-                    return
+            self._stirred.wait()
+            if not self._killed.is_set():
+                return
         self._report("Failed", {"terminated": {"exitCode": 137, "finishedAt": now(), "message": "Killed"}})
 
     def _live(self):

@@ -116,7 +116,7 @@ def test_the_port_is_open_to_all_only_while_no_other_policy_decides(spec, opened
     world = World(podOverrides={"metadata": {"labels": {"team": "ai"}}})
     world.home = "system"
     (policy,), before = world.settle().all("NetworkPolicy"), names(world)
-    world.policies = {"ours": policy} | ({"theirs": {"metadata": {}, "spec": spec}} if spec else {})
+    world.policies = {"theirs": {"metadata": {}, "spec": spec}} if spec else {}
     own, *others, operator = world.step().all("NetworkPolicy")[0]["spec"]["ingress"]
     assert others == [OPEN] * opened and names(world) == before
     assert own == {"from": [{"podSelector": policy["spec"]["podSelector"]}]}

@@ -1,7 +1,9 @@
 import pytest
 
+from flashover_operator.api.names import DEPLOYMENT, KIND, REPLICA
 from flashover_operator.api.quantities import amount, requests
 from flashover_operator.kube.store import Store
+from flashover_operator.reconcile.ledger import Ledger
 
 
 def service(version, uid="a", **metadata):
@@ -33,6 +35,35 @@ def test_a_child_that_lost_its_labels_is_known_by_its_owner():
     store.remove(service(1))  # as a watch by label reports it
     store.put(service(2, labels={}, ownerReferences=[{"kind": "ModelDeployment", "name": "qwen"}]))
     assert store.children(("ai", "qwen"))
+
+
+def test_a_policy_is_someone_elses_unless_a_resource_owns_it():
+    store, kind = Store(), {"kind": "NetworkPolicy"}
+    store.put(service(1) | kind)  # with a label that was copied
+    assert list(store.foreign_policies("ai")) == ["s"] and not store.foreign_policies("web")
+    store.put(service(2, ownerReferences=[{"kind": KIND, "name": "qwen"}]) | kind)
+    assert not store.foreign_policies("ai")
+
+
+def test_the_ledger_follows_replicas_and_pods_and_counts_nothing_twice():
+    def model(version, *ids):
+        seats = [{"node": "n", "requests": {"card": 2}}]
+        placed = [{"id": each, "revision": "r", "seats": seats, "since": "2026-01-01T00:00:00Z"} for each in ids]
+        return service(version, name="qwen") | {"kind": KIND, "status": {"placed": placed}}
+
+    def cards(name, own=()):
+        return ledger.taken(("ai", name), own)["n"]["card"]
+
+    spec = {"nodeName": "n", "containers": [{"resources": {"limits": {"card": 2}}}]}
+    pod = service(2, "p", labels={DEPLOYMENT: "qwen", REPLICA: "a"}) | {"kind": "Pod", "spec": spec}
+    ledger = Ledger(store := Store())
+    store.put(model(1, "a", "b"))
+    store.put(pod)
+    assert (cards("other"), cards("qwen", {"p"}), cards("qwen")) == (4, 0, 2)  # the last is an earlier resource's pod
+    store.put(model(3))
+    assert cards("other") == 2
+    store.remove(pod)
+    assert cards("other") == 0
 
 
 def test_a_nodes_heartbeat_is_no_news():

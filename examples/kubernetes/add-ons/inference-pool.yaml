@@ -7,6 +7,7 @@ metadata:
 spec:
   model: {huggingFace: nvidia/Qwen3.8-Flash-Next-NVFP4}
   replicas: 2
+  apiKeySecret: {name: qwen, key: api-key}  # create it first, since the route opens the model to the outside
   service:
     inferencePool: {}  # the operator makes the pool qwen, whose picker is the Service qwen-epp
 ---

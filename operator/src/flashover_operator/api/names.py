@@ -48,6 +48,11 @@ def label(found: Object, key: str) -> str | None:
     return dig(found, "metadata", "labels", key)
 
 
+def owned(found: Object) -> bool:
+    """By a resource. A label alone may have been copied."""
+    return any(each["kind"] == KIND for each in found["metadata"].get("ownerReferences", []))
+
+
 def deleting(found: Object) -> bool:
     return bool(found["metadata"].get("deletionTimestamp"))
 

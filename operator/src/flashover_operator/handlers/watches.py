@@ -30,6 +30,19 @@ _FRESH = 10.0
 _RETRY = 2.0
 
 
+class _NoHistory(kopf.DiffBaseStorage):
+    """kopf would copy each object at each event, to find what changed. A pass compares for itself."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 class Watches:
     def __init__(self, api: Api, store: Store, namespace: str | None, wake: Callable[[Object], None]) -> None:
         self._api, self._store, self._namespace, self._wake = api, store, namespace, wake
@@ -62,6 +75,8 @@ class Watches:
         """Return after SIGTERM, which first runs `stopping`."""
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.scanning.disabled, settings.posting.enabled = True, False
+        settings.persistence.diffbase_storage = _NoHistory()
+        settings.persistence.progress_storage = kopf.MultiProgressStorage([])
         settings.watching.chunk_size = PAGE
         settings.queueing.idle_timeout = 0.05  # each object has a worker, which holds all of it for this long
         settings.networking.error_backoffs = itertools.repeat(_RETRY)  # a watch that gave up would never return

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import kopf
 import yaml
@@ -36,9 +38,17 @@ async def logged_in(account: Path | None) -> AsyncIterator[ApiClient]:
                 else "Set KUBECONFIG or, in a pod, pass --service-account."
             )
             raise SettingsError(f"Cannot log in to the cluster: {str(error).rstrip('.')}. {remedy}") from None
+        # Left to itself, aiohttp would read the proxy's variables and ~/.netrc for each call, in two other threads.
+        configuration.proxy = configuration.proxy or _proxy_for(configuration.host)
+        configuration.client_session_kwargs = {"trust_env": False}
         client = await stack.enter_async_context(ApiClient(configuration))
         client.user_agent = MANAGER
         yield client
+
+
+def _proxy_for(server: str) -> str | None:
+    address = urlsplit(server)
+    return None if proxy_bypass(address.hostname or "") else getproxies().get(address.scheme)
 
 
 async def for_kopf(configuration: Configuration) -> kopf.ConnectionInfo:
@@ -53,6 +63,5 @@ async def for_kopf(configuration: Configuration) -> kopf.ConnectionInfo:
         certificate_path=configuration.cert_file,
         private_key_path=configuration.key_file,
         proxy_url=configuration.proxy,
-        trust_env=True,
         expiration=datetime.now(UTC) + timedelta(hours=12),
     )

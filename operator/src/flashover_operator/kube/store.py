@@ -6,7 +6,7 @@ A copy never gives way to an older one, so a pass always sees what the pass befo
 import time
 from collections import Counter, defaultdict
 
-from flashover_operator.api.names import DEPLOYMENT, KIND, Object, dig, ended, label, name_of
+from flashover_operator.api.names import DEPLOYMENT, KIND, Object, dig, ended, label, name_of, owned
 from flashover_operator.api.quantities import Amounts, requests
 
 Key = tuple[str, str]  # a resource's namespace and name
@@ -27,6 +27,8 @@ class Store:
         self._children: dict[Key, dict[tuple[str, str], Object]] = {}
         self._gone: dict[str, tuple[int, float]] = {}  # by uid: the last version, and when it went
         self.load: dict[str, Amounts] = {}  # by node: what the pods of no resource ask for
+        self.changed: set[Key] = set()  # those with news of the resource or its pods, until the reader takes them out
+        self._foreign: dict[str, dict[str, Object]] = defaultdict(dict)
 
     def named(self, kind: str, namespace: str = "") -> dict[str, Object]:
         """A copy, which later news leaves as it is."""
@@ -41,9 +43,9 @@ class Store:
     def children(self, key: Key) -> list[Object]:
         return list(self._children.get(key, {}).values())
 
-    def engines_and_jobs(self) -> list[Object]:
-        """The pods of all resources."""
-        return [each for own in self._children.values() for each in own.values() if each["kind"] == "Pod"]
+    def foreign_policies(self, namespace: str) -> dict[str, Object]:
+        """The network policies that no resource owns. Each replica has one besides, so those are many."""
+        return dict(self._foreign.get(namespace, {}))
 
     def put(self, found: Object) -> bool:
         """Return whether this is news."""
@@ -56,6 +58,9 @@ class Store:
         self._objects[found["kind"]][found["metadata"].get("namespace", "")][name_of(found)] = found
         if found["kind"] != KIND and (key := owner(found)):
             self._children.setdefault(key, {})[found["kind"], name_of(found)] = found
+        self._note(found)
+        if found["kind"] == "NetworkPolicy" and not owned(found):
+            self._foreign[found["metadata"]["namespace"]][name_of(found)] = found
         if "load" in found:
             self.load.setdefault(found["node"], Counter()).update(found["load"])
         return not known or _facts(known) != _facts(found)
@@ -76,7 +81,14 @@ class Store:
         self._gone = {uid: went for uid, went in self._gone.items() if time.monotonic() - went[1] < _LATEST_EVENT}
         return [each for each in missing if self.remove(each)]
 
+    def _note(self, found: Object) -> None:
+        if found["kind"] in (KIND, "Pod") and (key := owner(found)):
+            self.changed.add(key)
+
     def _unfile(self, known: Object) -> None:
+        self._note(known)
+        if known["kind"] == "NetworkPolicy":
+            self._foreign[known["metadata"]["namespace"]].pop(name_of(known), None)
         del self._objects[known["kind"]][known["metadata"].get("namespace", "")][name_of(known)]
         if "load" in known:
             self.load[known["node"]] -= known["load"]

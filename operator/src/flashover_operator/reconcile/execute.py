@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,23 +16,20 @@ from flashover_operator.api.names import (
     KIND,
     MANAGER,
     POOL,
-    REPLICA,
     ROLE,
     Object,
     deleting,
     dig,
     digest,
-    ended,
     label,
     name_of,
 )
-from flashover_operator.api.quantities import Amounts, requests
-from flashover_operator.api.status import Replica, reserved
 from flashover_operator.api.values import Values
 from flashover_operator.kube.api import Api, refusal
 from flashover_operator.kube.store import Key, Store, owner
 from flashover_operator.reconcile.decide import Decision, decide
 from flashover_operator.reconcile.inquiry import Inquiry
+from flashover_operator.reconcile.ledger import Ledger
 from flashover_operator.reconcile.observed import Observed
 from flashover_operator.reconcile.report import Event
 from flashover_operator.render.children import link_secret
@@ -60,7 +56,7 @@ class Reconciler:
     ) -> None:
         self._api, self._store, self._session, self._values, self._home = api, store, session, values, home
         self._memories: dict[Key, _Memory] = {}
-        self._loads: dict[tuple[str, str], dict[str, Amounts]] = {}  # by an object's uid and version
+        self._ledger = Ledger(store)
         self._deciding = asyncio.Lock()  # two resources must not be given the same GPU
 
     async def reconcile(self, key: Key) -> Decision | None:
@@ -110,7 +106,7 @@ class Reconciler:
             now=datetime.now(UTC).replace(microsecond=0),
             children=own,
             nodes=store.named("Node"),
-            taken=self._taken(key, {each["metadata"]["uid"] for each in own}),
+            taken=self._ledger.taken(key, {each["metadata"]["uid"] for each in own}),
             claims=store.named("PersistentVolumeClaim", key[0]),
             volumes=store.named("PersistentVolume"),
             classes=store.named("StorageClass"),
@@ -121,26 +117,10 @@ class Reconciler:
             secrets=memory.inquiry.secrets,
             quotas=store.named("ResourceQuota", key[0]),
             limit_ranges=store.named("LimitRange", key[0]),
-            policies=store.named("NetworkPolicy", key[0]),
+            policies=store.foreign_policies(key[0]),
             home=self._home,
             routers=[each for each in store.children(key) if each["kind"] == "Pod" and label(each, ROLE) == "router"],
         )
-
-    def _taken(self, key: Key, own: set[str]) -> dict[str, Amounts]:
-        """Another resource's replica counts from when it is placed, and its pods do not count again."""
-        others = [each for each in self._store.all(KIND) if owner(each) != key]
-        placed = {replica["id"] for each in others for replica in dig(each, "status", "placed", default=[])}
-        for pod in self._store.engines_and_jobs():
-            if "nodeName" in pod["spec"] and pod["metadata"]["uid"] not in own:
-                others += [] if ended(pod) or label(pod, REPLICA) in placed else [pod]
-        taken = {node: amounts.copy() for node, amounts in self._store.load.items()}
-        known, self._loads = self._loads, {}
-        for each in others:
-            version = each["metadata"]["uid"], each["metadata"]["resourceVersion"]
-            self._loads[version] = known[version] if version in known else _load(each)
-            for node, amounts in self._loads[version].items():
-                taken.setdefault(node, Counter()).update(amounts)
-        return taken
 
     async def _write_status(self, resource: Object, status: Object) -> None:
         if status != resource.get("status"):
@@ -224,12 +204,6 @@ def _needs_link(child: Object) -> bool:
 
 def _owners(child: Object) -> list[str]:
     return [each["uid"] for each in child["metadata"].get("ownerReferences", [])]
-
-
-def _load(found: Object) -> dict[str, Amounts]:
-    if found["kind"] == "Pod":
-        return {found["spec"]["nodeName"]: requests(found["spec"])}
-    return reserved([Replica.model_validate(each) for each in dig(found, "status", "placed", default=[])])
 
 
 def _matches(found: Any, wanted: Any, key: str = "") -> bool:

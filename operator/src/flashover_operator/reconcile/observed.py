@@ -34,7 +34,7 @@ class Observed:
     verdicts: Mapping[str, str] = field(default_factory=dict)  # why a dry run refused each pod; empty if it did not
     quotas: Mapping[str, Object] = field(default_factory=dict)  # these three are of the whole namespace
     limit_ranges: Mapping[str, Object] = field(default_factory=dict)
-    policies: Mapping[str, Object] = field(default_factory=dict)
+    policies: Mapping[str, Object] = field(default_factory=dict)  # those that no resource owns
     home: str | None = None  # the namespace of the operator's pod
     routers: list[Object] = field(default_factory=list)  # their pods, which are a StatefulSet's children
     secrets: Mapping[str, bool] = field(default_factory=dict)  # whether each that was asked about may exist

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 
 from flashover_operator.api.names import (
     DEPLOYMENT,
-    KIND,
     MANAGER,
     PORT,
     REPLICA,
@@ -21,12 +20,11 @@ _HTTP = {"ports": [{"port": PORT, "protocol": "TCP"}]}
 
 
 def governed(labels: Mapping[str, str], policies: Iterable[Object]) -> bool:
-    """Whether a policy of someone else's decides what may reach a pod with these labels."""
+    """Whether one of these policies, which are someone else's, decides what may reach a pod with these labels."""
     return any(
         "Ingress" in dig(policy, "spec", "policyTypes", default=["Ingress"])
         and matches(dig(policy, "spec", "podSelector", default={}), labels)
         for policy in policies
-        if not any(each["kind"] == KIND for each in policy["metadata"].get("ownerReferences", []))
     )
 
 

@@ -1,14 +1,12 @@
 """Settings files, key files, and flags that do not exist."""
 
 import json
-import re
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from flashover import SettingsError
-from flashover.cli import app, flags
+from flashover.cli import app
 from flashover.spec.settings import NodeSettings, ServerSettings, Settings
 
 YAML = """\
@@ -78,10 +76,13 @@ def test_plan_reads_the_file_that_serve_reads(file):
     "text, complaint",
     [
         ("max-model-length: 1", "Did you mean max-model-len"),
-        ("tool_call_parser: qwen3_xml", "always parsed"),
+        ("enable_lora: true", "Merge the adapter"),
         ("max-model-len: 1\nmax_model_len: 2", "set twice"),
         ("enable-prefix-caching: maybe", "true or false"),
-        ("api_key: [hidden, other]", "api-key is a list"),
+        ("model: [hidden, other]", "model is a list"),
+        ("api_key: [hidden, null]", "api_key is empty"),
+        ("ssl-certfile:", "ssl-certfile has no value"),
+        ("kernel-config:\n  api-key: hidden", "indented under kernel-config"),
         ("- port", "must give each setting a value"),
         ("port: 1\napi-key: hidden: x", "at line 2, column 16"),
         ("api-key: *hidden", "at line 1, column 10"),
@@ -118,7 +119,7 @@ def test_a_second_settings_file_does_not_replace_the_first_one_s_key(parse, file
 def test_vllm_s_variable_is_the_key_unless_another_is_given(parse, file, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "theirs")
     given = [], ["--api-key", "typed"], ["--api-key-file", file("saved")]
-    assert [parse(*each)[1].api_key for each in given] == ["theirs", "typed", "saved"]
+    assert [parse(*each)[1].api_key for each in given] == [("theirs",), ("typed",), ("saved",)]
     monkeypatch.setenv("VLLM_API_KEY", "")
     with pytest.raises(SettingsError, match="VLLM_API_KEY is empty"):
         parse()
@@ -133,22 +134,12 @@ def test_allowed_hosts(parse, file):
 
 def test_a_key_file(parse, file):
     for encoding in "utf-8-sig", "utf-16":
-        assert parse("--api-key-file", file("hidden\r\n", encoding))[1].api_key == "hidden"
+        assert parse("--api-key-file", file("hidden\r\n", encoding))[1].api_key == ("hidden",)
+    assert parse("--api-key-file", file("a,b\r\n\r\n c \r\n"))[1].api_key == ("a,b", "c")
+    with pytest.raises(SettingsError, match="no comments"):
+        parse("--api-key-file", file("#staff\nhidden"))
     for more, complaint in [([], "one line"), (["--api-key", "other"], "Leave one out")]:
         with pytest.raises(SettingsError, match=complaint):
             parse("--api-key-file", file("\n"), *more)
     with pytest.raises(SettingsError, match="key file /missing cannot be read"):
         parse("--api-key-file", "/missing")
-
-
-def test_every_unknown_flag_gets_a_line_of_advice(parse):
-    with pytest.raises(SettingsError) as refusal:
-        parse("--api-key", "--odd", "--speculative-config", "{}", "--tensor-paralel-size=2", "--enforce_eager", "--zzz")
-    signs = ["Use --speculative-tokens", "Did you mean --tensor-parallel-size?", "Leave it out", "--help"]
-    assert all(sign in line for sign, line in zip(signs, str(refusal.value).splitlines(), strict=True))
-
-
-def test_advice_names_only_flags_that_exist():
-    known = flags.long_flags(typer.main.get_command(app).commands["serve"]).keys()
-    named = {name for advice in flags._ADVICE.values() for name in re.findall(r"(?<!download) --([a-z-]+)", advice)}
-    assert (named - known, flags._ADVICE.keys() & known) == (set(), set())

@@ -87,7 +87,7 @@ BODIES = {
 @pytest.fixture(scope="module")
 def url():
     status, script = Status(), Script()
-    api, script.text, script.burst = Api("toy", status=status), CALLS, 1000
+    api, script.text, script.burst = Api(["toy"], status=status), CALLS, 1000
     api.open(script.frontend())
     status.finish(warm=False)
     status.watched = float("inf")  # no launcher is here to keep it fresh

@@ -29,7 +29,7 @@ def listed():
 
 def present():
     crd = yaml.safe_load((CHART / "files/crd.yaml").read_text())
-    routes = (route for route in Api("demo").app.routes if isinstance(route, APIRoute))
+    routes = (route for route in Api(["demo"]).app.routes if isinstance(route, APIRoute))
     kinds = {
         "python": (line for name in flashover.__all__ for line in members(name, getattr(flashover, name))),
         "command": [

@@ -88,7 +88,7 @@ class Routers:
         eventually(lambda: self.figure(0, 'backend_current_sessions{proxy="replicas"}') == requests, 60)
 
     def wait_until_they_agree(self):
-        names = [f'sticktable_used{{name="routers/{table}"' for table in ("requests", "histories")]
+        names = [f'sticktable_used{{name="routers/{table}"' for table in ("requests", "histories", "stores")]
         eventually(lambda: all(self.figure(0, name) == self.figure(1, name) is not None for name in names), 60)
 
 

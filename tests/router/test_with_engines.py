@@ -54,6 +54,23 @@ class Chat:
         return pieces, usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens
 
 
+def stored_responses_are_found(clients, routers):
+    """Every use changes routers. A first turn goes to each replica in turn, so no other rule could find them all."""
+    brief = {"model": "demo", "reasoning": {"effort": "none"}, "max_output_tokens": 2}
+    firsts = [clients[0].responses.create(input=f"My code is {number}.", **brief) for number in range(6)]
+    assert len({first.id[:13] for first in firsts}) == 3
+    routers.wait_until_they_agree()
+    for first in firsts[::-1]:
+        second = clients[1].responses.create(input="What is my code?", previous_response_id=first.id, **brief)
+        reference = {"type": "item_reference", "id": second.output[0].id}
+        clients[0].responses.create(input=[reference, {"role": "user", "content": "Hello!"}], **brief)
+        assert clients[1].responses.retrieve(second.id).output_text == second.output_text
+        assert len(clients[0].responses.input_items.list(second.id).data) == 3
+        clients[1].responses.delete(first.id)
+        with pytest.raises(openai.NotFoundError):
+            clients[0].responses.retrieve(first.id)
+
+
 def test_conversations_spread_return_to_their_cache_and_outlive_a_replica():
     hosts, flags = [address() for _ in range(3)], [*SMALL, "--speculative-tokens", 0, "--port", PORT]
     with ExitStack() as stack:
@@ -92,6 +109,8 @@ def test_conversations_spread_return_to_their_cache_and_outlive_a_replica():
         later = [turn(1, "What is the capital of France?"), turn(2, "What is my password?")]
         print(f"conversations: {list(shares.values())}, later turns that reused the whole prompt: {later}")
         assert shares.total() == 30 and min(shares.values()) >= 6 and min(later) >= 0.9
+
+        stored_responses_are_found([client for client, _ in clients], routers)
 
         servers[0].process.kill()  # the next turn begins before any router has noticed
         moved = turn(3, "What is the capital of Italy?")

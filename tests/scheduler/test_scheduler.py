@@ -106,7 +106,7 @@ def test_the_token_in_flight_behind_a_stop_token_is_dropped():
 def test_an_abort_frees_memory_with_steps_still_in_flight():
     running, queued, following = request(0, 9, 9), request(1, 9, 9), request(2, 9, 9)
     rig = Rig(slots=1).add(running, queued)
-    assert rig.scheduler.load == Load(running=1, waiting=1, pages_used=3)
+    assert rig.scheduler.load == Load(running=1, waiting=1, pages_used=3, reading=True)
     for id in 0, 1, 0, 77:
         rig.scheduler.remove(id)
     assert rig.scheduler.load == Load()

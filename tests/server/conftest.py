@@ -23,7 +23,7 @@ def status():
 
 @pytest.fixture
 def api(status):
-    return Api("toy", status=status, max_waiting=2)
+    return Api(["toy"], status=status, max_waiting=2)
 
 
 @pytest.fixture

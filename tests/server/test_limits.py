@@ -211,7 +211,7 @@ def test_a_stream_is_kept_alive_through_a_long_prefill(http, script, monkeypatch
 
 
 def test_the_key_guards_everything_but_the_probes():
-    api = Api("toy", "secret")
+    api = Api(["toy"], ["secret"])
     with listening(api) as url, httpx.Client(base_url=url, timeout=120) as http:
         routes = {(min(route.methods), route.path) for route in api.app.routes}
         opened = {path for method, path in routes if http.request(method, path).status_code != 401}

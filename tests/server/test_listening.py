@@ -1,6 +1,8 @@
 """Which connections and names the server answers."""
 
 import socket
+import ssl
+import subprocess
 from contextlib import contextmanager
 
 import httpx
@@ -9,6 +11,7 @@ from fastapi.testclient import TestClient
 
 from flashover.frontend import request_limits
 from flashover.launch import serve
+from flashover.server.app import Api
 from flashover.server.hosts import guard_hosts
 from flashover.spec.settings import ServerSettings
 from tests.launch.running import eventually
@@ -76,3 +79,49 @@ def test_a_slow_answer_outlasts_the_time_for_a_head(api, script, monkeypatch):
         assert later.recv(1) == b""
         script.answer(eventually(lambda: script.request))
         assert response.read().endswith(b"[DONE]\n\n")
+
+
+def test_other_sites_are_let_in_only_if_they_are_named():
+    api, asking = Api(["toy"], ["key"]), {"Access-Control-Request-Method": "POST"}
+    asking["Access-Control-Request-Headers"] = "authorization, content-type"
+
+    def let_in(port, origin):
+        url = f"http://127.0.0.1:{port}/v1/chat/completions"
+        replies = (
+            httpx.options(url, headers=asking | {"Origin": origin}, verify=False),
+            httpx.post(url, headers={"Origin": origin}, verify=False),
+        )
+        assert replies[1].status_code == 401
+        return [reply.headers.get("access-control-allow-origin") == origin for reply in replies]
+
+    with serving(api) as (_, port):
+        assert let_in(port, "https://a.example") == [False, False]
+    with serving(api, allowed_origins=["https://a.example/"]) as (_, port):
+        assert let_in(port, "https://a.example") + let_in(port, "https://b.example") == [True, True, False, False]
+
+
+def test_a_root_path_may_be_passed_on_or_taken_off_and_the_key_guards_both():
+    with (
+        serving(Api(["toy"], ["key"]), root_path="llm/") as (_, port),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False) as http,
+    ):
+        paths = "/live", "/llm/live", "/llm/status", "/llmlive", "/llm/llm/live"
+        assert [http.get(path).status_code for path in paths] == [200, 200, 401, 401, 401]
+        assert http.get("/llm/openapi.json", headers={"x-api-key": "key"}).json()["servers"] == [{"url": "/llm"}]
+
+
+def test_https_with_a_client_s_certificate(api, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    files = {"ssl_certfile": certificate, "ssl_keyfile": key, "ssl_ca_certs": certificate}
+    trusting = ssl.create_default_context(cafile=certificate)
+    with serving(api, **files) as (_, port):
+        assert httpx.get(f"https://127.0.0.1:{port}/live", verify=trusting).status_code == 200
+    with serving(api, **files, ssl_cert_reqs=2) as (_, port):
+        for scheme in "http", "https":
+            with pytest.raises(httpx.TransportError):
+                httpx.get(f"{scheme}://127.0.0.1:{port}/live", verify=trusting)
+        trusting.load_cert_chain(certificate, key)
+        assert httpx.get(f"https://127.0.0.1:{port}/live", verify=trusting).status_code == 200

@@ -93,8 +93,7 @@ def test_a_constraint_reaches_the_scheduler(client, script, fields, expected):
 @pytest.mark.parametrize(
     "fields, complaint",
     [
-        ({"previous_response_id": "resp_1"}, "send the whole conversation"),
-        ({"input": [{"type": "item_reference", "id": "rs_1"}]}, "Set store to false"),
+        ({"conversation": "conv_1"}, "Use previous_response_id"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "read an image"),
         ({"tools": [{"type": "function"}]}, r"tools\[0\]"),
     ],

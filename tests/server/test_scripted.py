@@ -144,7 +144,7 @@ def test_a_whole_number_may_have_a_point(client, script):
     [
         ({"max_tokens": 9.5}, "max_tokens"),
         ({"echo": True}, "echo"),
-        ({"thinking_token_budget": 10}, "thinking_token_budget"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"include_reasoning": False}, "include_reasoning"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking"),
         ({"chat_template_kwargs": {"reasoning_effort": ["low"]}}, "reasoning_effort"),

@@ -66,15 +66,22 @@ def test_a_seed_of_minus_one_is_no_seed(post, script):
 
 def test_what_cannot_be_obeyed_is_named_unless_it_changes_nothing(post):
     for name, harmless, other in [
-        ("grammar", "", 'root ::= "a"'),
+        ("structural_tag", "", "{}"),
         ("typical_p", 1.0, 0.5),
         ("mirostat", 0, 2),
         ("dry_multiplier", 0.0, 0.8),
-        ("min_tokens", 0, 5),
-        ("thinking_budget", -1, 100),
+        ("min_length", 0, 5),
     ]:
         assert post(**{name: harmless}).status_code == 200
         assert name in post(**{name: other}).json()["error"]["message"]
+
+
+def test_each_spelling_of_a_budget_and_of_a_least_length_is_obeyed(post, script):
+    for fields in {"thinking_budget": 100}, {"reasoning_budget": 100}, {"reasoning": {"max_tokens": 100}}:
+        post(**fields, min_new_tokens=1).raise_for_status()
+        assert (script.request.steering.budget.free, script.request.steering.least) == (98, 1)
+    post(thinking_budget=-1, grammar="", min_tokens=0).raise_for_status()
+    assert (script.request.steering, script.request.grammar) == (None, None)
 
 
 def test_spellings_that_disagree_are_refused(post):

@@ -20,7 +20,7 @@ def arrivals(engine: Engine, prompts: list[list[int]], answer: int) -> list[list
         {"prompt": prompt, "max_tokens": answer, "ignore_eos": True, "seed": seed, "stream": True}
         for seed, prompt in enumerate(prompts)
     ]
-    api = Api("benchmark")
+    api = Api(["benchmark"])
     api.open(engine._frontend)
     http = ServerSettings(port=0)
     with serve.listen(http) as listener, serve.answering(api.app, listener, http):

@@ -8,11 +8,14 @@ import typer
 import yaml
 
 from flashover.checkpoint.files import read_small
-from flashover.cli.flags import explain_unknown, long_flags
+from flashover.cli.flags import long_flags, read_foreign
 from flashover.spec.errors import SettingsError
+from flashover.spec.kinds import BETWEEN_WORDS
 
-_NAMES = ("model", "served-model-name", "api-key", "cache-dir", "revision", "download-dir")
-_GUARDS = ("api-key", "api-key-file", "allowed-hosts")  # passing over an empty one would leave the server open
+_NAMES = ("model", "served-model-name", "api-key", "cache-dir", "revision", "download-dir", "hf-token")
+_LISTS = ("served-model-name", "api-key")
+# To pass over an empty one of these would leave the server open.
+_GUARDS = ("api-key", "api-key-file", "allowed-hosts", "ssl-certfile", "ssl-cert-reqs")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -35,18 +38,20 @@ def _apply(ctx: typer.Context, path: str | None) -> None:
     known["model"] = next(own for own in ctx.command.params if own.name == "model")
     del known["config"]
     defaults: dict[str, Any] = {}
-    problems = []
-    for name, value in _entries(path):
-        if (option := known.get(name)) is None:
-            problems.append(explain_unknown(name, known, dashes=""))
-        elif option.name in defaults:
+    entries, problems = read_foreign(ctx, given := _entries(path), known, dashes="")
+    problems += [
+        f"the key is indented under {name}. Move it to the start of its line."
+        for name, value in given
+        if (value or "").startswith("{") and re.search(r'"(--)?api[-_]key([-_]file)?": ', value or "", re.IGNORECASE)
+    ]
+    for name, value in entries:
+        option = known[name]
+        if option.name in defaults:
             problems.append(f"{name} is set twice. Remove one.")
         elif name in _GUARDS and not value and name in long_flags(ctx.command):
             problems.append(
                 f"{name} has no value. Give one, in quotes if it starts with # or a like sign, or remove it."
             )
-        elif name == "hf-overrides" and re.search(r'"(--)?api[-_]key([-_]file)?": ', value or "", re.IGNORECASE):
-            problems.append("the key is indented under hf-overrides. Move it to the start of its line.")
         elif value is None:
             continue
         elif not getattr(option, "is_flag", False):
@@ -69,9 +74,12 @@ def _entries(path: str) -> list[tuple[str, str | None]]:
         if not isinstance(root, yaml.MappingNode):
             raise SettingsError(f"{path} must give each setting a value, as in `max-model-len: 32K`.")
         for key, value in root.value:
-            if _name(key) in _NAMES and isinstance(value, yaml.SequenceNode) and len(value.value) > 1:
+            single = _name(key) in _NAMES and _name(key) not in _LISTS
+            if single and isinstance(value, yaml.SequenceNode) and len(value.value) > 1:
                 raise SettingsError(f"In {path}, {_name(key)} is a list, but takes one value. Keep one.")
-        return [(_name(key), _spell(value)) for key, value in root.value]
+        return [
+            (_name(key), _spell(value, BETWEEN_WORDS if _name(key) in _LISTS else ",")) for key, value in root.value
+        ]
     except SettingsError:
         raise
     except yaml.reader.ReaderError as error:
@@ -86,15 +94,16 @@ def _entries(path: str) -> list[tuple[str, str | None]]:
 
 
 def _name(key: yaml.Node) -> str:
-    return (_spell(key) or "").strip().lstrip("-").replace("_", "-").lower()
+    name, dot, field = (_spell(key) or "").strip().lstrip("-").partition(".")
+    return name.replace("_", "-").lower() + dot + field
 
 
-def _spell(node: yaml.Node) -> str | None:
+def _spell(node: yaml.Node, between: str = ",") -> str | None:
     """Return a value as it would be typed. A scalar keeps its spelling, so that a key of 0123 does not become 83."""
     if isinstance(node, yaml.MappingNode):
         return json.dumps(_Loader("").construct_document(node))
     if isinstance(node, yaml.SequenceNode):
-        return ",".join(_spell(item) or "" for item in node.value)
+        return between.join(_spell(item) or "" for item in node.value)
     return None if node.tag.endswith(":null") else node.value.encode("utf-16", "surrogatepass").decode("utf-16")
 
 

@@ -1,69 +1,27 @@
-"""Reads flags as people type them, and says what to use in place of one that does not exist."""
+"""Reads flags as people type them, for Flashover or for vLLM, and says what is wrong with one that does not exist."""
 
-from collections.abc import Collection
-from difflib import get_close_matches
+import json
+import logging
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from difflib import SequenceMatcher
 from typing import Any
 
 from typer.core import TyperCommand
 
+from flashover.cli import vllm
 from flashover.spec.errors import SettingsError
+from flashover.spec.kinds import BETWEEN_WORDS
 
-_AUTOMATIC = "Leave it out:"
-_VLLM_FLAGS = {
-    "enable-auto-tool-choice tool-call-parser tool-parser-plugin": f"{_AUTOMATIC} tool calls are always parsed.",
-    "reasoning-parser enable-reasoning": f"{_AUTOMATIC} thinking is always separated from the answer.",
-    "trust-remote-code": f"{_AUTOMATIC} no code from a checkpoint is ever run.",
-    "quantization load-format config-format": f"{_AUTOMATIC} the format is read from the checkpoint.",
-    "enable-chunked-prefill no-enable-chunked-prefill long-prefill-token-threshold": (
-        "Prompts are always read in chunks. --max-num-batched-tokens bounds a chunk."
-    ),
-    "speculative-config num-speculative-tokens speculative-model": (
-        "The checkpoint's own MTP layer drafts by default. Use --speculative-tokens K, or 0 for none."
-    ),
-    "enable-expert-parallel": f"{_AUTOMATIC} the ranks of --tensor-parallel-size always hold whole experts.",
-    "data-parallel-size data-parallel-size-local api-server-count": "Run a server for each replica.",
-    "distributed-executor-backend headless": "For several hosts, use --nnodes, --node-rank and --master-addr.",
-    "enforce-eager compilation-config cudagraph-capture-sizes max-cudagraph-capture-size": (
-        f"{_AUTOMATIC} nothing is traced, and --cache-dir keeps the compiled kernels."
-    ),
-    "attention-backend moe-backend disable-custom-all-reduce async-scheduling no-async-scheduling block-size": (
-        f"{_AUTOMATIC} it is settled for each card."
-    ),
-    "mamba-cache-dtype mamba-ssm-cache-dtype": f"{_AUTOMATIC} DeltaNet's state is always float32.",
-    "calculate-kv-scales": f"{_AUTOMATIC} with --kv-cache-dtype int8, every key has its own scale.",
-    "mamba-cache-mode prefix-caching-hash-algo": "Prefix reuse is on by default. --no-enable-prefix-caching ends it.",
-    "num-gpu-blocks-override": "Use --kv-cache-memory-bytes.",
-    "cpu-offload-gb": "Of the layers, only PLE leaves the cards. Use --ple-host-memory and --ple-device-memory.",
-    "swap-space kv-offloading-size": "Use --snapshot-host-memory. An evicted sequence is recomputed.",
-    "guided-decoding-backend structured-outputs-config": f"{_AUTOMATIC} response_format always works.",
-    "limit-mm-per-prompt mm-processor-kwargs mm-encoder-tp-mode mm-processor-cache-gb skip-mm-profiling": (
-        f"{_AUTOMATIC} only the language model is served."
-    ),
-    "rope-scaling rope-theta": "Set rope_parameters with --hf-overrides.",
-    "generation-config override-generation-config": "Edit generation_config.json, or set the fields in each request.",
-    "default-chat-template-kwargs": "Send chat_template_kwargs in each request, or use --chat-template.",
-    "tokenizer tokenizer-mode": "The tokenizer is the tokenizer.json in MODEL.",
-    "hf-token": "Set HF_TOKEN.",
-    "seed": "Send a seed in each request.",
-    "enable-lora lora-modules max-lora-rank": "Merge the adapter into the checkpoint first.",
-    "ssl-keyfile ssl-certfile ssl-ca-certs allowed-origins root-path": "Put a reverse proxy in front of the server.",
-    "disable-log-requests enable-log-requests disable-log-stats disable-uvicorn-access-log uvicorn-log-level": (
-        f"{_AUTOMATIC} requests are never logged, and the figures are at /metrics."
-    ),
-    "enable-prompt-tokens-details": f"{_AUTOMATIC} cached tokens are always in usage.",
-    "shutdown-timeout": "Use --drain-timeout.",
-    "model": "Give the model first, without a flag: flashover serve MODEL.",
-}
-_ADVICE = {name: advice for names, advice in _VLLM_FLAGS.items() for name in names.split()}
+log = logging.getLogger("flashover")
 
+Entry = tuple[str, str | None]  # a flag's name without its dashes, and its value
 
-def explain_unknown(name: str, known: Collection[str], dashes: str = "--") -> str:
-    """The names come without their dashes."""
-    if advice := _ADVICE.get(name.partition(".")[0]):
-        return f"{dashes}{name} is vLLM's. {advice}"
-    nearest = get_close_matches(name.lower(), known, 1, cutoff=0.5)
-    remedy = f"Did you mean {dashes}{nearest[0]}?" if nearest else "--help lists them."
-    return f"{dashes}{name} is not a setting. {remedy}"
+# These take every word up to the next flag.
+_SEVERAL = ("api-key", "served-model-name", "allowed-hosts", "allowed-origins", "allowed-methods", "allowed-headers")
+_FLAG = re.compile(r"--?[A-Za-z]")
 
 
 def long_flags(command: Any) -> dict[str, Any]:
@@ -71,27 +29,136 @@ def long_flags(command: Any) -> dict[str, Any]:
     return {name[2:]: own for own in command.params for name in (*own.opts, *own.secondary_opts) if name[:2] == "--"}
 
 
+def read_foreign(
+    ctx: Any, given: list[Entry], known: Collection[str], dashes: str = "--"
+) -> tuple[list[Entry], list[str]]:
+    """Return the entries under the `known` names, and what is wrong with those that have none."""
+    translation: vllm.Translation = ctx.meta.setdefault(__name__, vllm.Translation())
+    entries, problems, values = list[Entry](), [], dict(given)
+    for name, value in _gather_fields(given):
+        if name in known:
+            entries.append((name, translation.respell(name, value)))
+        elif "config" not in long_flags(ctx.command) or not vllm.is_known(name):
+            problems.append(_explain_unknown(name, known, dashes))
+        else:
+            try:
+                ours = translation.translate(name, value, values)
+            except SettingsError as error:
+                problems.append(f"{dashes}{name} is vLLM's, and cannot be obeyed as it is given. {error}")
+                continue
+            if ours and ours[0] in values:
+                problems.append(f"{dashes}{name} and {dashes}{ours[0]} mean the same. Leave one out.")
+            elif ours and ours[0] in known:
+                entries.append(ours)
+    return entries, problems
+
+
+def _gather_fields(given: list[Entry]) -> Iterator[Entry]:
+    """As in vLLM, `--flag.a.b VALUE` sets one field of a flag that takes a JSON object."""
+    objects: dict[str, dict[str, Any]] = {}
+    for name, text in given:
+        if "." in name:
+            flag, *path, last = name.split(".")
+            inner = objects.setdefault(flag, {})
+            for key in path:
+                if not isinstance(inner.get(key), dict):
+                    inner[key] = {}
+                inner = inner[key]
+            inner[last] = text
+            with suppress(ValueError, RecursionError):
+                inner[last] = json.loads(text or "")
+    for name, text in given:
+        if name in objects:
+            with suppress(ValueError, TypeError, RecursionError):
+                text = json.dumps(json.loads(text or "") | objects.pop(name))
+        if "." not in name:
+            yield name, text
+    yield from ((name, json.dumps(fields)) for name, fields in objects.items())
+
+
+def _explain_unknown(name: str, known: Collection[str], dashes: str) -> str:
+    nearest = max(sorted({*known, *vllm.NAMES}), key=lambda other: _likeness(name.lower(), other))
+    meant = _likeness(name.lower(), nearest) and nearest != name and "*" not in nearest
+    remedy = f"Did you mean {dashes}{nearest}?" if meant else "--help lists them."
+    return f"{dashes}{name} is not a setting. {remedy}"
+
+
+def _likeness(typed: str, name: str) -> float:
+    """It is 0 unless each word is the same but for a slip, since flags that differ in one word mean other things."""
+    if typed.replace("-", "") == name.replace("-", ""):
+        return 1
+    if typed.count("-") != name.count("-"):
+        return 0
+    ratios = [
+        max(SequenceMatcher(None, ours, theirs).ratio(), 0.75 * (len(ours) > 2 and theirs.startswith(ours)))
+        for ours, theirs in zip(name.split("-"), typed.split("-"), strict=True)
+    ]
+    return sum(ratios) / len(ratios) if min(ratios) >= 0.75 else 0
+
+
+def _looks_like_a_model(word: str) -> bool:
+    return word == "demo" or word.startswith("synthetic:") or "/" in word or os.path.exists(word)
+
+
+def _split(args: list[str], known: Mapping[str, Any], serves: bool) -> tuple[list[Entry], list[str]]:
+    """Return the flags with their values, and the other words. vLLM's flags are read if the command `serves`."""
+    flags: list[tuple[str, list[str]]] = []
+    words: list[str] = []
+    open_list: list[str] | None = None
+    short = {opt: name for name, own in known.items() for opt in own.opts if opt[:2] != "--"}
+    short |= vllm.SHORT if serves else {}
+    rest = iter(args)
+    for word in rest:
+        if word == "--":
+            words += [word, *rest]
+            break
+        flag, equals, value = re.sub(r"^-O(?=[0-9])", "-O=", word).partition("=")
+        head, dot, field = flag.partition(".")
+        if head not in short and (head[:2] != "--" or word == "--help"):
+            (words if open_list is None or _FLAG.match(word) else open_list).append(word)
+            continue
+        name = short.get(head) or head[2:].replace("_", "-")
+        switch = not dot and (known[name].is_flag if name in known else vllm.is_switch(name))
+        values, open_list = [value] * bool(equals), None
+        if not (switch or equals) and (name in known or name == "model" or vllm.is_known(name)):
+            values = [following] if (following := next(rest, None)) is not None else []
+        if serves and not (switch or equals or dot) and name != "model" and (name in _SEVERAL or name not in known):
+            open_list = values
+        flags.append((name + dot + field, values))
+    # The model usually comes first. If it has not, it may be the last word of what seemed to be a list.
+    if not words and all(name != "model" for name, _ in flags):
+        lists = [values for _, values in flags if len(values) > 1 and _looks_like_a_model(values[-1])]
+        words = [lists[-1].pop()] if lists else []
+    return [(name, BETWEEN_WORDS.join(values) if values else None) for name, values in flags], words
+
+
 class Command(TyperCommand):
-    """Takes underscores for hyphens, as vLLM does, and names every unknown flag at once."""
+    """Takes flags in all the ways that vLLM does, and names every unknown one at once."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        known, words, unknown = long_flags(self), [], []
-        rest = iter(args)
-        for word in rest:
-            flag, equals, value = word.partition("=")
-            name = flag[2:].replace("_", "-")
-            if word == "--":
-                words += [word, *rest]
-            elif not word.startswith("--") or word == "--help":
-                words.append(word)
-            elif name in known:
-                words.append(f"--{name}{equals}{value}")
-                if not equals and not known[name].is_flag and (following := next(rest, None)) is not None:
-                    words.append(following)
-            else:
-                unknown.append(explain_unknown(name, known))
-        if sum(word.partition("=")[0] == "--config" for word in words) > 1:  # the first file's key would be lost
-            unknown.append("--config is given twice. Put all the settings in one file.")
-        if unknown:
-            raise SettingsError("\n".join(unknown))
-        return super().parse_args(ctx, words)
+        known = long_flags(self)
+        serves = "config" in known
+        given, words = _split(args, known, serves)
+        if serves and words and "model" not in dict(given):
+            given.append(("model", None if _FLAG.match(words[0]) or words[0] == "--" else words.pop(0)))
+        entries, problems = read_foreign(ctx, given, [*known, *["model"] * serves])
+        if sum(name == "config" for name, _ in entries) > 1:  # the first file's key would be lost
+            problems.append("--config is given twice. Put all the settings in one file.")
+        problems += [
+            f"--{name} has no value. Give it one."
+            for name, value in entries
+            if value is None and name in known and not known[name].is_flag
+        ]
+        if problems:
+            raise SettingsError("\n".join(problems))
+        models = [value for name, value in entries if name == "model" and value is not None]
+        flags = [f"--{name}" + ("" if value is None else f"={value}") for name, value in entries if name != "model"]
+        return super().parse_args(ctx, [*flags, *models, *words])
+
+    def invoke(self, ctx: Any) -> Any:
+        translation: vllm.Translation = ctx.meta[__name__]
+        if passed := ", ".join(f"--{name}" for name in dict.fromkeys(translation.passed)):
+            log.info("These flags of vLLM's are not needed here, and are passed over: %s.", passed)
+        for note in translation.notes:
+            log.info("%s", note)
+        return super().invoke(ctx)

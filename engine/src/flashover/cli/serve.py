@@ -13,19 +13,23 @@ from flashover.spec.errors import SettingsError
 from flashover.spec.settings import NodeSettings, ServerSettings, Settings
 
 
-def _find_key(typed: str | None, file: str | None) -> str | None:
+def _find_keys(typed: tuple[str, ...] | None, file: str | None) -> tuple[str, ...] | None:
     """Wherever a key seems to be meant and none is found, the start stops."""
     if file is None:
-        if typed is None and (typed := os.environ.get("VLLM_API_KEY")) is not None and not typed.strip():
+        if typed is not None or (variable := os.environ.get("VLLM_API_KEY")) is None:
+            return typed
+        if not variable.strip():
             raise SettingsError("VLLM_API_KEY is empty. Give it a key, or unset it to serve without one.")
-        return typed
+        return (variable,)
     if typed is not None:
         raise SettingsError("Both --api-key and --api-key-file are set. Leave one out.")
     data = read_small(file, "key file")
-    key = data.decode(json.detect_encoding(data), errors="replace").strip()
-    if not key or not key.isprintable() or "\N{REPLACEMENT CHARACTER}" in key:
-        raise SettingsError(f"The key file {file} must hold one line of UTF-8, the key.")
-    return key
+    lines = data.decode(json.detect_encoding(data), errors="replace").splitlines()
+    keys = tuple(filter(None, map(str.strip, lines)))
+    remarks = len(keys) > 1 and any(" " in key or key.startswith("#") for key in keys)  # each would be a valid key
+    if not keys or remarks or not all(key.isprintable() and "\N{REPLACEMENT CHARACTER}" not in key for key in keys):
+        raise SettingsError(f"The key file {file} must hold one line of UTF-8 for each key, and no comments.")
+    return keys
 
 
 @options.takes_settings
@@ -33,7 +37,10 @@ def serve(
     settings: Settings,
     http: ServerSettings,
     nodes: NodeSettings,
-    api_key_file: Annotated[str | None, typer.Option(help="A file that holds the key.", metavar="PATH")] = None,
+    api_key_file: Annotated[
+        str | None, typer.Option(help="A file that holds a key on each line.", metavar="PATH")
+    ] = None,
+    hf_token: Annotated[str | None, typer.Option(help="Stands for HF_TOKEN.", metavar="TOKEN")] = None,
     hf_overrides: options.HfOverrides = None,
     language_model_only: options.LanguageModelOnly = True,
     dry_run: Annotated[
@@ -44,5 +51,7 @@ def serve(
     from flashover.launch import serve as launch  # the other commands start faster without it
     from flashover.launch.rehearsal import rehearse
 
-    http = replace(http, api_key=_find_key(http.api_key, api_key_file))
+    if hf_token:
+        os.environ["HF_TOKEN"] = hf_token
+    http = replace(http, api_key=_find_keys(http.api_key, api_key_file))
     (rehearse if dry_run else launch.serve)(settings, http, options.read_overrides(hf_overrides), nodes)

@@ -1,5 +1,7 @@
 """One answer on its way from tokens to text. Tokens are read one at a time, however many a step brings."""
 
+from msgspec.structs import replace
+
 from flashover.frontend.output import FinishReason, Output
 from flashover.frontend.params import SamplingParams
 from flashover.frontend.reply.parser import END_THINK, START_CALL, ReplyParser
@@ -20,6 +22,7 @@ class Choice:
         self, request: Request, params: SamplingParams, tokenizer: Tokenizer, parser: ReplyParser | None = None
     ) -> None:
         self.request, self.params = request, params
+        self.previews = False  # whether a call's arguments are passed on as they are written
         self.generated = self.thought = self.cached = 0  # tokens
         self.prompt_scores: list[TokenScore] = []
         self.stops = StopStrings(params.stop)
@@ -33,16 +36,21 @@ class Choice:
         """Write into `output` what the update adds to the answer."""
         if update.finish == "failed":
             raise EngineError(update.error or _NOT_FINITE)
-        self.prompt_scores += update.prompt_scores
+        self.prompt_scores += _trimmed(update.prompt_scores, self.params.logprobs)
         if not self.generated:
             self.cached = output.cached_tokens = update.cached
+            output.prompt_logprobs = _trimmed(update.prompt_scores, self.params.prompt_logprobs)
         if self.params.max_tokens == 0:  # only the prompt's scores were wanted, and the one token drawn is dropped
             output.finish_reason = "length"
             return
 
         for token in update.tokens:
             output.token_ids.append(token)
+            count = self.generated + len(output.token_ids)
+            self.stops.armed = count > (self.params.min_tokens or 0)
             if self._parser:
+                budget = self.request.steering and self.request.steering.budget
+                self._parser.out_of_budget = bool(budget and count > budget.free)
                 self.thought += self._parser.thinking
                 self._parser.sealed &= token != self._end_of_thinking
                 self._parser.verbatim &= self._parser.thinking or token != self._start_of_call
@@ -51,8 +59,10 @@ class Choice:
             if self.stops.found:
                 break
         self.generated += len(output.token_ids)
-        output.logprobs = update.scores[: len(output.token_ids)]
+        output.logprobs = _trimmed(update.scores[: len(output.token_ids)], self.params.logprobs)
         if not (update.finish or self.stops.found):
+            if self._parser and self.previews:
+                self._parser.preview(output)
             return
 
         rest = "" if self.stops.found else self._detokenizer.flush()
@@ -76,3 +86,10 @@ class Choice:
         """One of `stop_token_ids` cuts the reply as a limit does, unless it is a special one, which ends a turn."""
         last = update.tokens[-1] if update.tokens else None
         return last in self.params.stop_token_ids and last not in self._tokenizer.special
+
+
+def _trimmed(scores: list[TokenScore], alternatives: int | None) -> list[TokenScore]:
+    """The prompt's scores and the answer's come with as many alternatives as either asked for."""
+    if alternatives is None:
+        return []
+    return [each if len(each.top) <= alternatives else replace(each, top=each.top[:alternatives]) for each in scores]

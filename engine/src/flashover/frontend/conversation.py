@@ -176,6 +176,14 @@ def read_variables(given: Mapping[str, Any]) -> dict[str, Any]:
     return variables | {"reasoning_effort": _NEAREST_EFFORT[effort]}
 
 
+def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay a request's variables over the server's. To name an effort is to ask for thinking."""
+    variables, below = read_variables(given), read_variables(defaults)
+    if "reasoning_effort" in variables:
+        below.pop("enable_thinking", None)
+    return below | variables
+
+
 def _read_message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
         raise InvalidRequest(f"{where} must be an object whose role is one of {', '.join(_ROLES)}.")

@@ -2,24 +2,27 @@
 
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any
 
 from flashover.frontend import request_limits
 from flashover.frontend.authorship import MARKS, as_written, marked
 from flashover.frontend.choice import Choice
 from flashover.frontend.client import Client
-from flashover.frontend.conversation import STILL_THINKING, Conversation, Offer, read_messages, read_variables
+from flashover.frontend.conversation import STILL_THINKING, Conversation, Offer, read_messages, with_defaults
 from flashover.frontend.generation import Generation
 from flashover.frontend.grammar import TAGS, Constraints, grammar_of
 from flashover.frontend.grammar_pool import Grammars
-from flashover.frontend.params import SamplingParams, resolve
+from flashover.frontend.params import FRESH, SamplingParams, resolve
 from flashover.frontend.reply.parser import THINK, ReplyParser
+from flashover.frontend.steering import banned_runs, budget_of
 from flashover.frontend.template import ChatTemplate
 from flashover.frontend.tokenizer import Tokenizer
 from flashover.spec.census import Census
 from flashover.spec.errors import InvalidRequest
 from flashover.wire.grammars import Grammar
-from flashover.wire.requests import Request
+from flashover.wire.requests import Request, Steering
 from flashover.wire.steps import Limits
 
 Prompt = str | Sequence[int]
@@ -68,6 +71,10 @@ class Frontend:
     defaults: SamplingParams
     stop_tokens: frozenset[int]
     grammars: Grammars
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the template's, where a request does not set them
+    longest_answer: int | None = None  # tokens, whatever a request asks for
+    seeds: Random = FRESH
+    tenant: str = ""  # requests of different tenants share no cached prefix
 
     @property
     def _vocabulary(self) -> int:
@@ -84,10 +91,10 @@ class Frontend:
         choices, wanted = [], list[Grammar | None]()
         distinct = {id(own): own for own in params}
         grammars = {key: self._grammar(own, Offer({}), thinking=False) for key, own in distinct.items()}
+        bans = {key: banned_runs(own, self.tokenizer) for key, own in distinct.items()}
         for prompt, own in zip(prompts, params, strict=True):
-            tokens, grammar = self.tokens(prompt), grammars[id(own)]
-            for draw in range(n):
-                request = self._request(tokens, own, self.stop_tokens, draw, grammar, score_prompt)
+            tokens, grammar = self.tokens(prompt, own), grammars[id(own)]
+            for request in self._requests(tokens, own, self.stop_tokens, n, grammar, bans[id(own)], score_prompt):
                 choices.append(Choice(request, own, self.tokenizer))
             wanted += [grammar] * n
         return Generation(self.client, choices, Constraints(self.grammars, wanted))
@@ -95,23 +102,26 @@ class Frontend:
     def chat(self, conversation: Conversation, params: SamplingParams, n: int = 1) -> Generation:
         """Agents ask for the same large max_tokens on every turn, so here it shrinks to fit the context."""
         offer, text = conversation.offer, self.render(conversation)
-        tokens = self.tokens(self.encode(text, rendered=True))
+        whole = self.encode(text, rendered=True, whole=params.truncate_prompt_tokens is not None)
+        tokens = self.tokens(whole, params)
         if params.max_tokens:
-            params = replace(params, max_tokens=max(1, min(params.max_tokens, self.limits.max_model_len - len(tokens))))
-        thinking = _opens_thinking(text, conversation.continued)
+            most = max(1, params.min_tokens or 0, min(params.max_tokens, self.limits.max_model_len - len(tokens)))
+            params = replace(params, max_tokens=most)
+        end_is_cut = params.truncation_side == "right" and len(tokens) < len(whole)
+        thinking = _opens_thinking(text, conversation.continued) and not end_is_cut
         grammar, ends = self._grammar(params, offer, thinking), self._ends_of_turn()
         exact, sealed = frozenset(offer.schemas if grammar else ()), thinking and grammar is not None
-        verbatim = params.json_schema is not None or params.regex is not None
         opener = self.tokenizer.find(_START_OF_MESSAGE)
         boundaries = [position for position, token in enumerate(tokens) if position and token == opener]
+        banned = banned_runs(params, self.tokenizer)
         choices = [
             Choice(
-                self._request(tokens, params, ends, draw, grammar, boundaries=boundaries),
+                request,
                 params,
                 self.tokenizer,
-                ReplyParser(offer.schemas, thinking, offer.parallel, sealed, exact, verbatim),
+                ReplyParser(offer.schemas, thinking, offer.parallel, sealed, exact, params.has_form),
             )
-            for draw in range(n)
+            for request in self._requests(tokens, params, ends, n, grammar, banned, boundaries=boundaries)
         ]
         return Generation(self.client, choices, Constraints(self.grammars, [grammar] * n))
 
@@ -119,7 +129,10 @@ class Frontend:
         """Return the prompt, which knows the template's own parts from the caller's."""
         tools = conversation.tools if conversation.offer.schemas else None
         request_limits.check_json("chat_template_kwargs", conversation.variables)
-        messages, variables = read_messages(conversation.messages), read_variables(conversation.variables)
+        messages, variables = (
+            read_messages(conversation.messages),
+            with_defaults(conversation.variables, self.variables),
+        )
         if not conversation.continued:
             return self.template.render(messages, tools, variables)
         if (last := messages[-1])["role"] != "assistant" or "tool_calls" in last:
@@ -146,9 +159,10 @@ class Frontend:
             raise InvalidRequest(f"The text has {said} tokens, and the most that are counted is {most:,}. Split it.")
         raise _too_long(said, count, context)
 
-    def tokens(self, prompt: Prompt) -> list[int]:
+    def tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        """Return the prompt's tokens, or as many of them as `truncate_prompt_tokens` keeps."""
         if isinstance(prompt, str):
-            prompt = self.encode(prompt, add_special_tokens=True)
+            prompt = self.encode(prompt, whole=params.truncate_prompt_tokens is not None, add_special_tokens=True)
         try:
             if isinstance(prompt, bytes | Mapping | Set) or bool in set(map(type, prompt)):
                 raise TypeError
@@ -158,7 +172,11 @@ class Frontend:
         if not tokens:
             raise InvalidRequest("The prompt is empty. Give it at least one token.")
         self.check_ids("The prompt", tokens)
-        return tokens
+        if (kept := params.truncate_prompt_tokens) == -1:
+            kept = self.limits.max_model_len - (params.max_tokens or 1)
+        if kept is None or kept < 1:  # no prompt leaves that much room, and the request is refused for it
+            return tokens
+        return tokens[-kept:] if params.truncation_side == "left" else tokens[:kept]
 
     def check_ids(self, holder: str, tokens: Collection[int]) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
@@ -190,39 +208,50 @@ class Frontend:
             )
         return grammar
 
-    def _request(
+    def _requests(
         self,
         prompt: list[int],
         params: SamplingParams,
         ends: frozenset[int],
-        draw: int,
+        n: int,
         grammar: Grammar | None,
+        banned: list[list[int]],
         score_prompt: bool = False,
         boundaries: list[int] | None = None,
-    ) -> Request:
+    ) -> list[Request]:
+        """One for each of the prompt's `n` choices."""
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias or ())
         endless = params.ignore_eos and grammar is None  # nothing can follow the end of a grammar
-        return Request(
-            id=next(self.client.ids),
-            prompt=prompt,
-            max_tokens=self._max_tokens(len(prompt), params.max_tokens),
-            sampling=resolve(params, self.defaults, self._vocabulary, draw),
-            stop_tokens=frozenset(params.stop_token_ids).union(() if endless else ends),
-            score_prompt=score_prompt,
-            salt=params.cache_salt or "",
-            boundaries=boundaries or [],
-            user=params.user or "",
-            common=self._system_length(prompt, boundaries or []),
-        )
+        stop_tokens = frozenset(params.stop_token_ids).union(() if endless else ends)
+        least = params.min_tokens or 0
+        most = self._max_tokens(len(prompt), params.max_tokens, least)
+        steering = Steering(least if stop_tokens else 0, banned, budget_of(params, self.tokenizer, prompt))
+        salt = params.cache_salt or ""
+        return [
+            Request(
+                id=next(self.client.ids),
+                prompt=prompt,
+                max_tokens=min(most, self.longest_answer or most),
+                sampling=resolve(params, self.defaults, self._vocabulary, draw, self.seeds),
+                stop_tokens=stop_tokens,
+                score_prompt=score_prompt or params.prompt_logprobs is not None,
+                salt=f"{self.tenant}:{salt}" if self.tenant else salt,
+                boundaries=boundaries or [],
+                user=params.user or "",
+                common=self._system_length(prompt, boundaries or []),
+                steering=None if steering == Steering() else steering,
+            )
+            for draw in range(n)
+        ]
 
-    def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:
+    def _max_tokens(self, prompt_tokens: int, wanted: int | None, least: int) -> int:
         context = self.limits.max_model_len
         room = context - prompt_tokens
         if room < 1:
             raise _too_long(str(prompt_tokens), prompt_tokens + 1, context)
         if wanted is None:
-            return min(room, self.defaults.max_tokens or room)
+            wanted = max(least, min(room, self.defaults.max_tokens or room))
         if wanted > room:
             raise ContextExceeded(
                 f"you requested {prompt_tokens + wanted} tokens ({prompt_tokens} in your prompt; {wanted} for the "

@@ -23,7 +23,7 @@ _NO_PARAMETERS = {"additionalProperties": False}
 def grammar_of(params: SamplingParams, offer: Offer, thinking: bool) -> Grammar | None:
     """Return None if the output is free. `thinking` says that the prompt has opened it."""
     schema = None if params.json_schema is None else _as_json(params.json_schema)
-    if schema is None and params.regex is None and not (offer.required or offer.narrowed or offer.strict):
+    if not (params.has_form or offer.required or offer.narrowed or offer.strict):
         return None
     tools = tuple(
         Tool(name, _as_json(parameters or _NO_PARAMETERS), "strict" if name in offer.strict else "guided")
@@ -32,13 +32,13 @@ def grammar_of(params: SamplingParams, offer: Offer, thinking: bool) -> Grammar 
         for name, parameters in offer.schemas.items()
     )
     if (
-        sum(map(len, (schema or "", params.regex or "", *(tool.schema for tool in tools))))
+        sum(map(len, (schema or "", params.regex or params.grammar or "", *(tool.schema for tool in tools))))
         > request_limits.SCHEMA_CHARACTERS
     ):
         raise InvalidRequest(
             f"The schemas and patterns are larger than {request_limits.SCHEMA_CHARACTERS >> 20} MiB. Send less."
         )
-    return Grammar(thinking, schema, params.regex, tools, offer.required, offer.parallel)
+    return Grammar(thinking, schema, params.regex, tools, offer.required, offer.parallel, params.grammar)
 
 
 class Constraints:

@@ -19,6 +19,7 @@ MESSAGES = 16384
 TOOLS = 1024
 STOPS, STOP_LENGTH = 64, 256
 TOKEN_IDS = 1024  # in stop_token_ids, and in logit_bias
+BAD_WORDS, BANNED_TOKENS = 1024, 4096
 SALT_LENGTH = 1024
 LOGPROBS = 20
 CHOICES = 128  # for one prompt

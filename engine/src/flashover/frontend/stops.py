@@ -21,6 +21,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        self.armed = True  # until then, text passes unsearched
         self.match: str | None = None
 
     @property
@@ -28,7 +29,7 @@ class StopStrings:
         return self.match is not None
 
     def feed(self, piece: str) -> str:
-        if not self._stops:
+        if not (self._stops and self.armed):
             return piece
         text = self._held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]

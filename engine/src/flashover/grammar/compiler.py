@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from flashover.grammar.formulas import Document, Subschema
 from flashover.grammar.rules import ANY_TEXT, Rules
@@ -79,6 +80,8 @@ class CompiledGrammar:
         rules, answer = Rules(), None
         if grammar.regex is not None:
             answer = f"/{regex_to_lark(grammar.regex)}/"
+        elif grammar.rules is not None:
+            answer = "@answer"
         elif grammar.schema is not None:
             answer = self._promise(None, grammar.schema, rules.json)
         functions = [f"{literal(tool.name)} {self._parameters(tool, rules, guided)}" for tool in grammar.tools]
@@ -91,12 +94,14 @@ class CompiledGrammar:
             body = f"{ANY_TEXT} (call {ANY_TEXT}){'*' if grammar.parallel else '?'}"
         lines = [f'start: {ANY_TEXT} </think> "\\n\\n" {body}' if grammar.thinking else f"start: {body}", rules.source]
         lines += [f'call: <tool_call> "\\n<function=" ({" | ".join(functions)}) </tool_call>'] * bool(functions)
-        if any(
-            "<" in (text or "") for text in (grammar.schema, grammar.regex, *(each.schema for each in grammar.tools))
-        ):
+        texts = grammar.schema, grammar.regex, grammar.rules, *(each.schema for each in grammar.tools)
+        if any("<" in (text or "") for text in texts):
             # Fixed text is usually forced as the tokenizer would cut it, which would make "<think>" the control token.
             lines.insert(0, '%llguidance {"no_forcing": true}')
-        return "\n".join(lines)
+        parts = [{"lark_grammar": "\n".join(lines)}]
+        if grammar.rules is not None:
+            parts.append({"name": "answer", "lark_grammar": _as_lark(grammar.rules)})
+        return json.dumps({"grammars": parts})
 
     def _parameters(self, tool: Tool, rules: Rules, guided: bool) -> str:
         if tool.arguments == "strict":
@@ -126,6 +131,16 @@ class CompiledGrammar:
             if token < self._tokenizer.vocab_size:
                 mask[token >> 3] |= 1 << (token & 7)
         return bytes(mask)
+
+
+def _as_lark(rules: str) -> str:
+    try:
+        return any_to_lark(rules.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"))
+    except (RecursionError, MemoryError):
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise InvalidSchema(f'it is neither GBNF with a rule "root" nor Lark with a rule "start" ({cause})') from None
 
 
 def _read(schema: str) -> tuple[Validator, Subschema]:

@@ -4,6 +4,8 @@ import logging
 
 from flashover.checkpoint.config.overrides import Overrides
 from flashover.launch.boot import read_files
+from flashover.launch.defaults import serving_defaults
+from flashover.server.tls import tls_context
 from flashover.spec.settings import NodeSettings, ServerSettings, Settings
 from flashover.wire.link import Secret
 
@@ -12,6 +14,8 @@ log = logging.getLogger("flashover")
 
 def rehearse(settings: Settings, http: ServerSettings, hf_overrides: Overrides, nodes: NodeSettings) -> None:
     """Raise what a real start would raise before it opens a card."""
+    serving_defaults(http)
+    tls_context(http)
     if nodes.nnodes > 1:
         Secret(nodes.link_secret_file or "")
     checkpoint, *_ = read_files(settings, hf_overrides, http.chat_template)

@@ -20,10 +20,12 @@ from typing import Any
 from flashover.checkpoint.config.overrides import Overrides
 from flashover.frontend import request_limits
 from flashover.launch.boot import boot
+from flashover.launch.defaults import serving_defaults
 from flashover.launch.leader import Leader
 from flashover.launch.member import Member
 from flashover.launch.node import WATCH_INTERVAL
 from flashover.server.status import Status
+from flashover.server.tls import tls_context
 from flashover.spec.errors import FlashoverError, SettingsError
 from flashover.spec.settings import ALONE, NodeSettings, ServerSettings, Settings
 from flashover.spec.sockets import in_url, listening
@@ -48,6 +50,7 @@ def serve(
     threading.Thread(target=_bound_exit, args=(status, stopping), name="flashover-exit", daemon=True).start()
     with suppress(KeyboardInterrupt), _on_signals(signal.default_int_handler), ExitStack() as stack:
         try:
+            with_defaults = serving_defaults(http)
             listener = stack.enter_context(listen(http))
             web = stack.enter_context(ExitStack())  # left after the engine, whose last errors it has to deliver
             # The web's modules are imported only once a runner is spawned, so that its import of torch overlaps them.
@@ -65,10 +68,11 @@ def serve(
                 leader = stack.enter_context(closing(Leader(nodes, status)))
                 from flashover.server.app import Api
 
-                api = Api(http.served_model_name or settings.model, http.api_key, status, http.max_num_queued_seqs)
+                names, keys = http.served_model_name or [settings.model], http.api_key or ()
+                api = Api(names, keys, status, http.max_num_queued_seqs, http.response_store_memory)
                 web.enter_context(answering(api.app, listener, http))
             _drain_on_sigterm(status, lambda: status.boot_seconds is not None)
-            boot(leader, settings, hf_overrides, http.chat_template, api.open)
+            boot(leader, settings, hf_overrides, http.chat_template, lambda frontend: api.open(with_defaults(frontend)))
             log.info("Serving at %s/v1", _url(http, listener))
             leader.wait(lambda: status.draining)
             time.sleep(ECHO)  # so that a signal which follows the next line counts as a second one
@@ -100,13 +104,14 @@ def answering(app: Any, listener: socket.socket, http: ServerSettings) -> Iterat
 
     from flashover.server.connection import Connection
     from flashover.server.hosts import guard_hosts
+    from flashover.server.reach import under_root, with_cors
 
     sys.setswitchinterval(0.001)  # the longest that a thread busy with a large request holds up each turn of the loop
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # shells allow 1,024, which is fewer than the queue holds
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     config = uvicorn.Config(
-        guard_hosts(app, http, listener.getsockname()[0]),
+        guard_hosts(with_cors(under_root(app, http.root_path), http), http, listener.getsockname()[0]),
         http=Connection,
         ws="none",
         loop="uvloop",
@@ -116,6 +121,8 @@ def answering(app: Any, listener: socket.socket, http: ServerSettings) -> Iterat
         log_config=None,
         access_log=False,
     )
+    config.load()
+    config.ssl = tls_context(http)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="flashover-http", daemon=True)
     thread.start()
@@ -165,7 +172,7 @@ def _signals_held() -> Iterator[None]:
 
 
 def _url(http: ServerSettings, listener: socket.socket) -> str:
-    return f"http://{in_url(http.host)}:{listener.getsockname()[1]}"
+    return f"http{'s' * bool(http.ssl_certfile)}://{in_url(http.host)}:{listener.getsockname()[1]}"
 
 
 def listen(http: ServerSettings) -> socket.socket:

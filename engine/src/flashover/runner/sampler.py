@@ -71,14 +71,16 @@ class Scores:
     own: Tensor
     top_tokens: Tensor
     top: Tensor
+    likelier: Tensor  # how many tokens were
 
     @classmethod
     def of(cls, logits: Tensor, tokens: Tensor, alternatives: int) -> "Scores":
         logprobs = logits.log_softmax(-1)
         top = logprobs.topk(min(alternatives, logits.shape[1]))
         own = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
-        return cls(*(x.to("cpu", non_blocking=True) for x in (own, top.indices, top.values)))
+        likelier = logprobs.gt_(own[:, None]).sum(-1)  # in place, since the plan has no room for another copy
+        return cls(*(x.to("cpu", non_blocking=True) for x in (own, top.indices, top.values, likelier)))
 
     def read(self) -> list[TokenScore]:
-        rows = zip(self.own.tolist(), self.top_tokens.tolist(), self.top.tolist(), strict=True)
-        return [TokenScore(own, list(zip(tokens, top, strict=True))) for own, tokens, top in rows]
+        rows = zip(self.own.tolist(), self.top_tokens.tolist(), self.top.tolist(), self.likelier.tolist(), strict=True)
+        return [TokenScore(own, list(zip(tokens, top, strict=True)), int(more) + 1) for own, tokens, top, more in rows]

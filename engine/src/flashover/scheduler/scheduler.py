@@ -24,6 +24,7 @@ from flashover.scheduler.matcher import Matcher
 from flashover.scheduler.pace import Pace
 from flashover.scheduler.residents import Residents
 from flashover.scheduler.sequence import Sequence
+from flashover.scheduler.steering import Steered, must_steer
 from flashover.wire.requests import Load, Request, Update
 from flashover.wire.steps import Limits, Masks, RowResult, StepPlan, StepResult
 
@@ -37,6 +38,7 @@ class _Flight:
     verify: int
     prompt_tokens: int
     sent: float
+    read: int = 0  # of the prompt tokens, those that have not been run before
     late: set[Sequence] = field(default_factory=set)  # those whose rows draw only a stand-in
 
 
@@ -54,9 +56,10 @@ class Scheduler:
         self._in_flight: deque[_Flight] = deque()
         self._unmasked: list[Sequence] = []  # those whose grammars the latest step waits for
         self._waiting_since: float | None = None  # for their masks
-        self._matchers: dict[int, Matcher] = {}  # by request, from a sequence's first row
+        self._matchers: dict[int, Matcher | Steered] = {}  # by request, from the first row that needs masks
         self._redrew = False  # the latest step had no forward pass
         self._steps, self._counts = 0, Counter[str]()
+        self._last_result = self._read_seconds = 0.0
 
     @property
     def idle(self) -> bool:
@@ -73,11 +76,13 @@ class Scheduler:
             pages_cached=pages.size - pages.used - pages.free,
             snapshots=len(residents.prefixes.snapshots),
             evictions=residents.evictions,
+            reading=any(flight.read for flight in self._in_flight),
+            read_seconds=self._read_seconds,
             **self._counts,
         )
 
     @property
-    def computing(self) -> list[Matcher]:
+    def computing(self) -> list[Matcher | Steered]:
         """The matchers whose masks are on their way."""
         return [matcher for matcher in self._matchers.values() if matcher.masks is None]
 
@@ -121,6 +126,10 @@ class Scheduler:
         """Take in the result of the oldest step in flight."""
         flight = self._in_flight.popleft()
         self._pace.record(flight.prompt_tokens, flight.sent, self._clock(), flight.decodes)
+        began, self._last_result = max(flight.sent, self._last_result), self._clock()
+        if flight.read:
+            self._counts.update(read_tokens=flight.read)
+            self._read_seconds += self._last_result - began
         updates = (
             self._record_row(
                 sequence, start, flight.verify, replace(row, tokens=[]) if sequence in flight.late else row
@@ -155,8 +164,9 @@ class Scheduler:
         sampling = [sequence for sequence, row in zip(counts, rows, strict=True) if row.sample]
         draft = self._depth(len(sampling)) if sampling and all(each in sampling for each in prefilling) else 0
         for sequence in counts:
-            if (request := sequence.request).grammar is not None and sequence.matcher is None:
-                sequence.matcher = self._matchers[request.id] = self._connect(request.grammar, request.stop_tokens)
+            if sequence.matcher is None and (matcher := self._matcher_for(sequence)):
+                sequence.matcher = self._matchers[sequence.request.id] = matcher
+        read = sum(sequence.note_read(start) for sequence, start in owners)
         self._unmasked = [sequence for sequence in sampling if sequence.matcher]
         plan = StepPlan(self._steps, rows, admissions, [], verify, draft, bool(self._unmasked), residents.pages.reach)
         for sequence in counts:
@@ -168,9 +178,18 @@ class Scheduler:
                 sequence.snapshots.append(snapshot)
                 plan.copies.extend(copies)
             self._release_if_done(sequence)
-        self._in_flight.append(_Flight(owners, bool(decoding), verify, sum(chunks.values()), self._clock()))
+        self._in_flight.append(_Flight(owners, bool(decoding), verify, sum(chunks.values()), self._clock(), read))
         self._steps, self._redrew = self._steps + 1, False
         return plan
+
+    def _matcher_for(self, sequence: Sequence) -> Matcher | Steered | None:
+        request, steering = sequence.request, sequence.request.steering
+        matcher = None if request.grammar is None else self._connect(request.grammar, request.stop_tokens)
+        if steering and (matcher or must_steer(steering, sequence.generated, sequence.awaited + sequence.unsure)):
+            return Steered(request, steering, self.limits.vocabulary, matcher).start(
+                sequence.generated, sequence.drafts
+            )
+        return matcher
 
     def _redraw(self) -> StepPlan | None:
         """Draw for the sequences whose late masks have come."""

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from flashover.scheduler.matcher import Matcher
 from flashover.scheduler.prefixes import HashedPrompt, Snapshot
+from flashover.scheduler.steering import Steered
 from flashover.wire.requests import Finish, Request, Update
 from flashover.wire.steps import Row, RowResult, TokenScore
 
@@ -15,12 +16,13 @@ class Sequence:
 
     request: Request
     page_size: int
-    matcher: Matcher | None = None
+    matcher: Matcher | Steered | None = None
     cold: bool = False  # it may not resume from a snapshot
     generated: list[int] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)
     awaited: int = 0  # rows in flight that sample
     unsure: int = 0  # their drafts
+    read: int = 0  # the most of its prompt that has ever been planned
     passed: int = 0  # prompt tokens of the later requests that started while it waited
     cached: int | None = None  # the length that it first started from
     snapshots: list[Snapshot] = field(default_factory=list)  # those that it resumed from or made
@@ -76,6 +78,11 @@ class Sequence:
         self.awaited += sample
         self.unsure += verify
         return row
+
+    def note_read(self, start: int) -> int:
+        """Return how many of the prompt's tokens its latest row, which began at `start`, is the first to run."""
+        before, self.read = max(self.read, start), max(self.read, min(self.length, len(self.request.prompt)))
+        return max(0, self.read - before)
 
     def miss(self, verify: int) -> None:
         """Count the row in flight as one that draws nothing, and so accepts none of its `verify` drafts."""

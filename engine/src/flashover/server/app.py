@@ -1,9 +1,11 @@
 """The HTTP routes. Whatever takes time in proportion to a request is done on a worker thread."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -14,11 +16,13 @@ from starlette.requests import ClientDisconnect
 from flashover.frontend import request_limits
 from flashover.frontend.frontend import Frontend, is_batch
 from flashover.frontend.generation import Generation
+from flashover.frontend.params import SamplingParams
 from flashover.frontend.tokenizer import Detokenizer
 from flashover.server.errors import ApiError, speaks_anthropic
-from flashover.server.middleware import Gate
+from flashover.server.middleware import Gate, tenant_of
 from flashover.server.page import page
 from flashover.server.probes import Probes
+from flashover.server.protocols import recall
 from flashover.server.protocols.anthropic import CountBody, MessagesBody, MessagesEncoder
 from flashover.server.protocols.base import Body, Encoder, Generating, Json
 from flashover.server.protocols.openai import (
@@ -30,8 +34,10 @@ from flashover.server.protocols.openai import (
     DetokenizeBody,
     TokenizeBody,
 )
-from flashover.server.protocols.responses import ResponsesBody, ResponsesEncoder
+from flashover.server.protocols.response_events import CompactionEncoder, ResponsesEncoder
+from flashover.server.protocols.responses import CompactBody, ResponsesBody
 from flashover.server.status import Status
+from flashover.server.store import Store
 from flashover.server.streaming import GenerationResponse, unless_the_client_leaves
 from flashover.spec.errors import InvalidRequest
 from flashover.spec.settings import ServerSettings
@@ -45,13 +51,18 @@ class Api(Probes):
 
     def __init__(
         self,
-        model: str,
-        api_key: str | None = None,
+        names: Sequence[str],
+        keys: Sequence[str] = (),
         status: Status | None = None,
         max_waiting: int = ServerSettings.max_num_queued_seqs,
+        store_memory: int = ServerSettings.response_store_memory,
     ) -> None:
+        """Answers bear the first of the model's names. Each key has an equal part of the memory for responses."""
         super().__init__(status or Status())
-        self._model, self._created, self._max_waiting = model, int(time.time()), max_waiting
+        self._names, self._model = list(dict.fromkeys(names)), names[0]
+        self._created, self._max_waiting = int(time.time()), max_waiting
+        tenants, mark = set(map(tenant_of, keys)) or {""}, secrets.token_hex(4)
+        self._stores = {tenant: Store(store_memory // len(tenants), mark) for tenant in tenants}
         self._frontend: Frontend | None = None
         # Large bodies have threads of their own, so that a small one never waits behind them.
         self._threads = {False: ThreadPoolExecutor(8, "small-body"), True: ThreadPoolExecutor(2, "large-body")}
@@ -64,11 +75,15 @@ class Api(Probes):
         self._post("/v1/completions", CompletionBody, self.completions)
         self._post("/v1/chat/completions", ChatBody, self.chat_completions)
         self._post("/v1/responses", ResponsesBody, self.responses)
+        self._post("/v1/responses/compact", CompactBody, self.compact)
+        app.get("/v1/responses/{name}")(self.stored_response)
+        app.delete("/v1/responses/{name}")(self.delete_response)
+        app.get("/v1/responses/{name}/input_items")(self.input_items)
         self._post("/v1/messages", MessagesBody, self.messages)
         self._post("/v1/messages/count_tokens", CountBody, self.count_tokens)
         self._post("/tokenize", TokenizeBody, self.tokenize)
         self._post("/detokenize", DetokenizeBody, self.detokenize)
-        app.add_middleware(Gate, key=api_key, status=self._status)
+        app.add_middleware(Gate, keys=keys, status=self._status)
 
     def open(self, frontend: Frontend) -> None:
         self._metrics.watch(frontend)
@@ -87,9 +102,9 @@ class Api(Probes):
         return status.report() | boot | counts | (engine or {})
 
     async def models(self, request: Request) -> Json:
-        data = [await self.model(request, self._model)]
+        data = [await self.model(request, name) for name in self._names]
         if speaks_anthropic(request.scope):
-            return {"data": data, "has_more": False, "first_id": self._model, "last_id": self._model}
+            return {"data": data, "has_more": False, "first_id": self._model, "last_id": self._names[-1]}
         return {"object": "list", "data": data}
 
     async def model(self, request: Request, name: str) -> Json:
@@ -107,16 +122,13 @@ class Api(Probes):
         prompts, n = body.prompt if is_batch(body.prompt) else [body.prompt], body.n or 1
         request_limits.check_count("With n, prompt", range(len(prompts) * n), request_limits.SEQUENCES)
         params, scored = body.params(), bool(body.echo) and body.logprobs is not None
-        most = (
-            min(request_limits.TOKENS, request_limits.SCORES // ((params.logprobs or 0) + 2))
-            if scored
-            else request_limits.TOKENS
-        )
+        most = _most_tokens(params, scored)
 
         def tokenised() -> Iterator[list[int]]:
             """A batch past the limit is refused before the rest of it is read."""
             count = 0
-            for tokens in map(frontend.tokens, prompts):
+            for prompt in prompts:
+                tokens = frontend.tokens(prompt, params)
                 _check_tokens(count := count + n * len(tokens), most)
                 yield tokens
 
@@ -124,13 +136,32 @@ class Api(Probes):
         return generation, CompletionEncoder(generation.choices, self._model, body, frontend.tokenizer)
 
     def chat_completions(self, frontend: Frontend, body: ChatBody) -> Prepared:
-        generation = frontend.chat(body.conversation(), body.params(), body.n or 1)
-        _check_tokens(sum(len(choice.request.prompt) for choice in generation.choices), request_limits.TOKENS)
+        generation = frontend.chat(body.conversation(), params := body.params(), body.n or 1)
+        _check_tokens(sum(len(choice.request.prompt) for choice in generation.choices), _most_tokens(params))
         return generation, ChatEncoder(generation.choices, self._model, body, frontend.tokenizer)
 
     def responses(self, frontend: Frontend, body: ResponsesBody) -> Prepared:
+        given = body.recall(store := self._stores[frontend.tenant])
         generation = frontend.chat(body.conversation(), body.params())
-        return generation, ResponsesEncoder(generation.choices, self._model, body)
+        return generation, ResponsesEncoder(generation.choices, self._model, body, store, given)
+
+    def compact(self, frontend: Frontend, body: CompactBody) -> Prepared:
+        body.recall(self._stores[frontend.tenant])
+        generation = frontend.chat(body.conversation(), body.params())
+        return generation, CompactionEncoder(generation.choices, body)
+
+    def stored_response(self, request: Request, name: str, stream: str = "false") -> Response:
+        if stream.lower() != "false":
+            raise InvalidRequest("A stored response cannot be streamed again. Leave stream out.")
+        return _as_json(recall.retrieve(self._stores[request.scope["tenant"]], name))
+
+    def delete_response(self, request: Request, name: str) -> Response:
+        return _as_json(recall.delete(self._stores[request.scope["tenant"]], name))
+
+    def input_items(
+        self, request: Request, name: str, after: str | None = None, limit: str = "20", order: str = "desc"
+    ) -> Response:
+        return _as_json(recall.list_input(self._stores[request.scope["tenant"]], name, after, limit, order))
 
     def messages(self, frontend: Frontend, body: MessagesBody) -> Prepared:
         generation = frontend.chat(body.conversation(), body.params())
@@ -154,13 +185,13 @@ class Api(Probes):
         return {"prompt": "".join([reader.feed(token) for token in body.tokens]) + reader.flush()}
 
     def _post(self, path: str, kind: type[B], handle: Callable[[Frontend, B], Prepared | Json]) -> None:
-        def prepare(data: bytearray, arrival: float) -> tuple[Response, Generation | None]:
+        def prepare(data: bytearray, arrival: float, tenant: str) -> tuple[Response, Generation | None]:
             body = kind.read(data)
             # Claude Code asks for Anthropic's small model on the side, whichever model it was told to use.
             aside = isinstance(body, CountBody) and (body.model or "").startswith("claude-")
-            result = handle(self._ready(None if aside else body.model), body)
+            result = handle(replace(self._ready(None if aside else body.model), tenant=tenant), body)
             if isinstance(result, dict):
-                return Response(msgspec.json.encode(result), media_type="application/json"), None
+                return _as_json(result), None
             generation, encoder = result
             outputs = self._metrics.measure(generation, arrival)
             return GenerationResponse(encoder, outputs, bool(getattr(body, "stream", False))), generation
@@ -170,7 +201,9 @@ class Api(Probes):
             self._check_queue(frontend, kind)
             data = await _receive(request)
             threads = self._threads[len(data) > request_limits.LARGE_BODY]
-            response, generation = await asyncio.get_running_loop().run_in_executor(threads, prepare, data, arrival)
+            response, generation = await asyncio.wrap_future(
+                threads.submit(prepare, data, arrival, request.scope["tenant"])
+            )
             if (
                 generation
                 and generation.constrained
@@ -191,7 +224,7 @@ class Api(Probes):
             raise ApiError(429, message, "rate_limit_exceeded")
 
     def _ready(self, model: str | None = None) -> Frontend:
-        if model and model != self._model:
+        if model and model not in self._names:
             message = f"The model {model[:200]!r} is not served here. Ask for {self._model!r}."
             raise ApiError(404, message, "model_not_found", "model")
         if self._frontend is None:
@@ -201,9 +234,21 @@ class Api(Probes):
         return self._frontend
 
 
+def _as_json(content: Json) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
+
+
+def _most_tokens(params: SamplingParams, echoed: bool = False) -> int:
+    """In all the choices' prompts. Those that come back with their log-probabilities take far more memory."""
+    if not echoed and params.prompt_logprobs is None:
+        return request_limits.TOKENS
+    alternatives = max(params.logprobs or 0, params.prompt_logprobs or 0)
+    return min(request_limits.TOKENS, request_limits.SCORES // (alternatives + 2))
+
+
 def _check_tokens(count: int, most: int) -> None:
     if count > most:
-        scored = " with echo and this many logprobs" * (most < request_limits.TOKENS)
+        scored = " with prompt_logprobs, or with echo and this many logprobs" * (most < request_limits.TOKENS)
         raise InvalidRequest(
             f"The prompts of all choices have at least {count:,} tokens, and the limit{scored} is {most:,}. "
             "Split the request."

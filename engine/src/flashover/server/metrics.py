@@ -25,7 +25,6 @@ class Metrics(Collector):
         self.refused = Counter("flashover_requests_refused", "Requests that found the queue full.", registry=registry)
         self._status = status
         self._frontend: Frontend | None = None
-        self._prompt_tokens = Counter("flashover_prompt_tokens", "Prompt tokens read.", registry=registry)
         self._finished = Counter("flashover_requests", "Sequences that have ended.", ["reason"], registry=registry)
         self._first_token = Histogram(
             "flashover_time_to_first_token_seconds", "From arrival to first token.", buckets=_SECONDS, registry=registry
@@ -52,7 +51,6 @@ class Metrics(Collector):
                             self._gaps.observe((now - last_heard[output.index]) / count)
                     else:
                         self._first_token.observe(now - arrival)
-                        self._prompt_tokens.inc(len(generation.choices[output.index].request.prompt))
                     last_heard[output.index] = now
                     self.generated += count
                     if output.finish_reason:
@@ -88,6 +86,8 @@ class Metrics(Collector):
             "snapshots": ("States saved for prefix reuse.", load.snapshots),
         }
         counters = {
+            "prompt_tokens": ("Prompt tokens read, or found in the cache.", load.read_tokens + load.cached_tokens),
+            "prompt_tokens_computed": ("Prompt tokens read, counted as each step ends.", load.read_tokens),
             "generation_tokens": ("Tokens generated.", self.generated),
             "evictions": ("Sequences evicted, to be recomputed.", load.evictions),
             "prefix_cache_queries": ("Prompt tokens looked up in the cache.", load.prompt_tokens),

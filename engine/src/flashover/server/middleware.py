@@ -1,9 +1,11 @@
 """What every request passes first. It refuses before a body is read, and keeps what is sent out of the log."""
 
+import hashlib
 import hmac
 import logging
 import os
 import traceback
+from collections.abc import Sequence
 
 from fastapi import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -19,10 +21,15 @@ OPEN_PATHS = ("/health", "/live", "/metrics")
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
+def tenant_of(key: str) -> str:
+    """A name for a key's holder, under which what is cached or stored is kept apart."""
+    return hashlib.sha256(b"tenant " + os.fsencode(key.strip())).hexdigest()[:32]
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, key: str | None, status: Status) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], status: Status) -> None:
         self._app, self._status = app, status
-        self._key = None if key is None else os.fsencode(key.strip())
+        self._tenants = {os.fsencode(key.strip()): tenant_of(key) for key in keys}
         self._bytes = 0  # of the open requests' bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +69,8 @@ class Gate:
 
     def _refusal(self, scope: Scope) -> Response | None:
         headers = dict(scope["headers"])
-        if not self._authorised(headers):
+        scope["tenant"] = self._tenant(headers)
+        if scope["tenant"] is None:
             if scope["path"] == "/":  # a browser cannot send the key yet. The page holds no data, and asks for it
                 return page(401, _CHALLENGE)
             message = (
@@ -76,12 +84,16 @@ class Gate:
         error = self._too_much(int(headers.get(b"content-length", 0)))
         return error.response(scope) if error else None
 
-    def _authorised(self, headers: dict[bytes, bytes]) -> bool:
-        if self._key is None:
-            return True
+    def _tenant(self, headers: dict[bytes, bytes]) -> str | None:
+        """It is empty where no key is needed, and None for a key that is missing or wrong."""
+        if not self._tenants:
+            return ""
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         offered = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
-        return any(hmac.compare_digest(key.strip(), self._key) for key in offered)
+        found = [
+            own for each in offered for key, own in self._tenants.items() if hmac.compare_digest(each.strip(), key)
+        ]
+        return found[0] if found else None
 
     def _too_much(self, size: int) -> ApiError | None:
         if size > request_limits.BODY_BYTES:

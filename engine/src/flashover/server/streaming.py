@@ -47,13 +47,18 @@ class GenerationResponse(Response):
         super().__init__()
         self._encoder, self._outputs, self._stream = encoder, outputs, stream
         self._spoke = time.monotonic()
+        for choice in encoder.choices:
+            choice.previews = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def answer() -> None:
             async with aclosing(self._outputs):
                 await (self._send_events(scope, send) if self._stream else self._send_whole(scope, receive, send))
 
-        await unless_the_client_leaves(answer(), receive)
+        try:
+            await unless_the_client_leaves(answer(), receive)
+        finally:
+            self._encoder.close()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         def render(pieces: list[Output]) -> bytes:
@@ -61,7 +66,7 @@ class GenerationResponse(Response):
 
         try:
             content = await asyncio.to_thread(render, [output async for output in self._outputs])
-            response = Response(content, media_type="application/json")
+            response = Response(content, headers=self._encoder.headers, media_type="application/json")
         except EngineError as error:
             response = ApiError(500, str(error)).response(scope)
         await response(scope, receive, send)
@@ -79,7 +84,8 @@ class GenerationResponse(Response):
                     await emit(_frame(encoder.waiting()) or b": keep-alive\n\n")
 
         encoder = self._encoder
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        headers = _EVENT_HEADERS + [(name.encode(), value.encode()) for name, value in encoder.headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         keeper = asyncio.create_task(keep_alive())
         try:
             async for output in self._outputs:

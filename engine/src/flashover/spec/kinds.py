@@ -1,5 +1,6 @@
 """The kinds of value that a setting can take. Each reads a flag's text, checks a value, and says what it expects."""
 
+import json
 import os
 import re
 from abc import ABC, abstractmethod
@@ -12,6 +13,8 @@ from flashover.spec.errors import SettingsError
 
 _SIZE = re.compile(r"([0-9]{1,19})\s*b?|([0-9]{1,19}(?:\.[0-9]+)?)\s*([kmgt])(i?b?)", re.IGNORECASE | re.ASCII)
 _LARGEST = 2**63 - 1
+
+BETWEEN_WORDS = "\0"  # joins the words of a flag that takes several. No word of a command line can hold it
 
 
 def parse_size(text: str) -> int:
@@ -71,6 +74,12 @@ class Tokens(Whole):
         if not re.fullmatch(r"[0-9]{1,19}|[0-9]{1,19}(\.[0-9]+)?[kmgKMG]", text.strip()):
             raise SettingsError(f"{text!r} is not a count. Write it like 32768, 32K (times 1,024) or 32k (1,000).")
         return parse_size(text)
+
+
+class Context(Tokens):
+    def parse(self, text: str) -> Any:
+        """vLLM's two spellings for the longest that fits mean what it means to leave the setting out."""
+        return None if text.strip().lower() in ("auto", "-1") else super().parse(text)
 
 
 class Bytes(Whole):
@@ -162,7 +171,7 @@ class Text(Kind):
 
 @dataclass(frozen=True)
 class Names(Kind):
-    """Several, typed with commas or spaces between them and in either case."""
+    """Several, typed with commas or spaces between them or as a JSON list, and in either case."""
 
     metavar = "NAMES"
 
@@ -173,10 +182,47 @@ class Names(Kind):
         return self.each.expected
 
     def parse(self, text: str) -> tuple[str, ...]:
-        return tuple(text.lower().replace(",", " ").split())
+        return tuple(re.findall(r"""(?:\[[0-9a-f:]*:[0-9a-f:]*\]|[^\s\0,"'\[\]])+""", text.lower()))
 
     def settle(self, value: Any) -> tuple[str, ...] | None:
         return tuple(value) if isinstance(value, list | tuple) and all(map(self.each.settle, value)) else None
+
+
+@dataclass(frozen=True)
+class Words(Kind):
+    """One or more, each typed as a word of its own. A comma or a space is a part of its word."""
+
+    metavar = "TEXT..."
+
+    each: Text
+
+    @property
+    def expected(self) -> str:
+        return self.each.expected
+
+    def parse(self, text: str) -> tuple[str, ...]:
+        return tuple(text.split(BETWEEN_WORDS))
+
+    def settle(self, value: Any) -> tuple[str, ...] | None:
+        words = tuple(value) if isinstance(value, list | tuple) else (value,)
+        return words if words and all(map(self.each.settle, words)) else None
+
+
+class Object(Kind):
+    metavar = "JSON"
+
+    @property
+    def expected(self) -> str:
+        return "a JSON object"
+
+    def parse(self, text: str) -> Any:
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise SettingsError(f"it is not valid JSON ({error}).") from None
+
+    def settle(self, value: Any) -> dict[str, Any] | None:
+        return value if isinstance(value, dict) else None
 
 
 class Switch(Kind):

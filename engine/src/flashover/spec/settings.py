@@ -4,16 +4,32 @@ A default of `None` means that the value is computed from the checkpoint and the
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from flashover.spec.errors import SettingsError
-from flashover.spec.kinds import Amount, Bytes, Choice, Kind, Names, PerStage, Switch, Text, Tokens, Whole
+from flashover.spec.kinds import (
+    Amount,
+    Bytes,
+    Choice,
+    Context,
+    Kind,
+    Names,
+    Object,
+    PerStage,
+    Switch,
+    Text,
+    Tokens,
+    Whole,
+    Words,
+)
 
 MOST_DRAFTS = 7
 STORAGE_TYPES = ("auto", "int8")  # auto follows the activations
 KERNEL_SETS = ("auto", "v100")
 
+_FILE = Text("a file's path")
 _STORAGE = Choice(STORAGE_TYPES, note=". int8 is the 8-bit type on every card")
 
 
@@ -76,7 +92,7 @@ class Settings:
         Choice(("auto", "bfloat16", "float16", "float32"), {"half": "float16", "float": "float32"}),
         "Of the activations: auto, bfloat16, float16 or float32.",
     )
-    max_model_len: int | None = _setting(None, Tokens(2), "The longest prompt plus answer.")
+    max_model_len: int | None = _setting(None, Context(2), "The longest prompt plus answer, or auto.")
     max_num_seqs: int | None = _setting(None, Whole(1), "The most sequences that run at once.")
     max_num_batched_tokens: int | None = _setting(None, Tokens(1), "The most tokens in one step.")
     gpu_memory_utilization: float | None = _setting(
@@ -146,13 +162,13 @@ class ServerSettings:
         "0.0.0.0 opens the server to other machines, and :: does so for IPv6 too.",
     )
     port: int = _setting(8000, Whole(0, 65535), "0 takes any free port.")
-    served_model_name: str | None = _setting(
-        None, Text("the name that clients will ask for"), "The name that clients ask for, if not MODEL."
+    served_model_name: tuple[str, ...] | None = _setting(
+        None, Words(Text("the name that clients will ask for")), "The names that clients ask for, if not MODEL."
     )
-    api_key: str | None = _setting(
+    api_key: tuple[str, ...] | None = _setting(
         None,
-        Text("a key. Leave the setting out to serve without one", r"\s*\S.*"),
-        "Required of all but the probes and /metrics.",
+        Words(Text("a key. Leave the setting out to serve without one", r"\s*\S.*")),
+        "One of these is required of all but the probes and /metrics.",
         secret=True,
     )
     chat_template: str | None = _setting(
@@ -172,9 +188,49 @@ class ServerSettings:
         ),
         "Names that clients or a proxy may call the server by, with commas.",
     )
+    default_chat_template_kwargs: Mapping[str, Any] | None = _setting(
+        None, Object(), "The template's variables, where a request does not set them."
+    )
+    generation_config: str = _setting(
+        "auto",
+        Text("auto, vllm or a folder"),
+        "Whose generation_config.json gives the defaults for sampling: auto for MODEL's, vllm for none, or a folder's.",
+    )
+    override_generation_config: Mapping[str, Any] | None = _setting(None, Object(), "Changes to those defaults.")
+    seed: int | None = _setting(None, Whole(0), "Gives requests without a seed the same ones after every start.")
+    response_store_memory: int = _setting(128 << 20, Bytes(0), "Memory for stored Responses. 0 stores none.")
+    root_path: str | None = _setting(
+        None, Text("a path, such as /llm", r"[^\s?#:]*"), "The prefix under which a proxy offers the server."
+    )
+    allowed_origins: tuple[str, ...] = _setting(
+        (),
+        Names(
+            Text(
+                "origins with a scheme and no path, such as https://chat.example.com, or * for any",
+                r"\*|[a-z][a-z0-9+.-]*://[^/*]+/?",
+            )
+        ),
+        "Web pages from these origins may call the server.",
+    )
+    allowed_methods: tuple[str, ...] = _setting(
+        ("*",), Names(Text("methods, or * for any", r"\*|[a-z]+")), "The methods that those pages may use."
+    )
+    allowed_headers: tuple[str, ...] = _setting(
+        ("*",), Names(Text("names of headers, or * for any", r"\*|[a-z0-9_-]+")), "The headers that they may send."
+    )
+    allow_credentials: bool = _setting(False, Switch(), "Let them send cookies too.")
+    ssl_certfile: str | None = _setting(None, _FILE, "Serve HTTPS with this chain of certificates, in PEM.")
+    ssl_keyfile: str | None = _setting(None, _FILE, "Its private key, unless that is in the same file.")
+    ssl_ca_certs: str | None = _setting(None, _FILE, "The authorities that sign clients' certificates.")
+    ssl_cert_reqs: int = _setting(0, Whole(0, 2), "A client's certificate is 0 not asked for, 1 optional, 2 required.")
+    ssl_ciphers: str | None = _setting(None, Text("a list in OpenSSL's format"), "The ciphers for TLS 1.2.")
 
     def __post_init__(self) -> None:
         _settle(self)
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers):
+            raise SettingsError("HTTPS needs --ssl-certfile. Give it, or leave out the other settings for SSL.")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise SettingsError("Clients' certificates cannot be checked without --ssl-ca-certs. Give it.")
 
 
 @dataclass(frozen=True)

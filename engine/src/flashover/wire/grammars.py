@@ -34,6 +34,7 @@ class Grammar(Struct, frozen=True):
     tools: tuple[Tool, ...] = ()
     required: bool = False  # the output is calls alone
     parallel: bool = True
+    rules: str | None = None  # in GBNF or Lark. They hold the answer, in place of a schema or a pattern
 
 
 class Vocabulary(Struct, frozen=True, tag=True):

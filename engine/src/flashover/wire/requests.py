@@ -10,6 +10,20 @@ from flashover.wire.steps import Sampling, TokenScore
 Finish = Literal["stop", "length", "failed"]
 
 
+class Budget(Struct, frozen=True):
+    """Thinking that is still open after `free` generated tokens is made to end with `closing`."""
+
+    free: int
+    closing: list[int]  # the last of these also ends thinking that stops by itself
+    opener: int | None = None  # the prompt has not opened the thinking, and this does if it is the first token
+
+
+class Steering(Struct, frozen=True):
+    least: int = 0  # tokens before a stop token may come
+    banned: list[list[int]] = []  # runs of tokens that are never completed
+    budget: Budget | None = None
+
+
 class Request(Struct, frozen=True):
     """The sender has checked that the prompt is not empty and that it fits the context along with `max_tokens`."""
 
@@ -24,6 +38,7 @@ class Request(Struct, frozen=True):
     boundaries: list[int] = []  # rising positions at which a later prompt may part from this one: messages' starts
     user: str = ""  # requests of different users share no more than their first `common` tokens
     common: int = 0
+    steering: Steering | None = None
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -50,12 +65,15 @@ class Load(Struct, frozen=True):
     pages_used: int = 0
     pages_cached: int = 0  # held only for prefix reuse
     snapshots: int = 0
+    reading: bool = False  # a step in flight has a part of a prompt
     evictions: int = 0  # this and the rest count from the start
     prompt_tokens: int = 0
     cached_tokens: int = 0
     rounds: int = 0  # rows that verified drafts
     drafted: int = 0
     accepted: int = 0
+    read_tokens: int = 0  # of prompts, counted as each step ends. Cached and recomputed ones are left out
+    read_seconds: float = 0.0  # that those steps took
 
 
 class Updates(Struct, frozen=True, tag=True):

@@ -94,6 +94,7 @@ class TokenScore(Struct, frozen=True):
 
     logprob: float
     top: list[tuple[int, float]]  # (token, log-probability), likeliest first
+    rank: int = 0  # of a prompt's token among all, from 1
 
 
 class RowResult(Struct, frozen=True):

@@ -5,6 +5,7 @@
 --   last_turn    what came before the last answer, which was `this_turn` of the previous request
 --   turn_before  what came before the answer before that, for a client that rewrites its last message afterwards
 --   cut          the same as `this_turn`, where the body is too long to be read whole
+--   store        no digest, but the mark in the id of the previous response or, without one, of the last item
 -- Conversations that only share a system prompt or examples have no key in common, so they are spread.
 -- Answers are left out, because clients trim them. A wrong key costs a cache miss, and never changes an answer.
 
@@ -12,6 +13,8 @@ local WINDOW = 1900000 -- bytes of a body that are read; HAProxy's buffer also h
 local MOST_TOKENS = 100000 -- bounds the time that one body can take
 local CUT_TEXT = 4096 -- bytes that count of a string that the window cuts
 local QUOTE, BACKSLASH, BRACE, BRACKET = ('"\\{['):byte(1, 4)
+
+local MARKED = "^%a+_(" .. ("%x"):rep(8) .. ")" .. ("%x"):rep(32) .. "$"
 
 local function set(words)
     local made = {}
@@ -63,10 +66,12 @@ local function walk(body, visit)
     return false
 end
 
--- Returns the texts beside the turns, those of the turns, how many of the latter precede each answer, and wholeness.
+-- Returns the texts beside the turns, those of the turns, how many of the latter precede each answer, wholeness, and
+-- the mark of a store.
 local function read(body)
     local context, texts, answers = {}, {}, {}
     local item, is_answer, answering = {}, false, false
+    local previous, last_item
 
     local function end_item()
         if is_answer and not answering then answers[#answers + 1] = #texts end
@@ -76,6 +81,8 @@ local function read(body)
 
     local whole = walk(body, function(path, depth, text)
         local field, name = path[1], path[depth]
+        if text and depth == 1 and field == "previous_response_id" then previous = text:match(MARKED) end
+        if text and depth == 3 and field == "input" and name == "id" then last_item = text:match(MARKED) or last_item end
         if not text then
             if TURNS[field] and depth == 3 then end_item() end
         elseif TURNS[field] and depth == 1 then -- Responses takes a plain string for one message of the user's
@@ -95,11 +102,11 @@ local function read(body)
     end)
     if not whole then end_item() end
     table.sort(context)
-    return table.concat(context, '"'), texts, answers, whole
+    return table.concat(context, '"'), texts, answers, whole, previous or last_item
 end
 
 core.register_action("conversation", { "http-req" }, function(txn)
-    local context, texts, answers, whole = read((txn.f:req_body() or ""):sub(1, WINDOW))
+    local context, texts, answers, whole, store = read((txn.f:req_body() or ""):sub(1, WINDOW))
 
     local function key(name, count)
         if count and count > 0 then
@@ -107,6 +114,7 @@ core.register_action("conversation", { "http-req" }, function(txn)
         end
     end
 
+    if store then txn:set_var("txn.store", store) end
     key("txn.this_turn", #texts)
     key("txn.last_turn", answers[#answers])
     key("txn.turn_before", answers[#answers - 1])

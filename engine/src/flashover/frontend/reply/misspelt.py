@@ -17,6 +17,8 @@ _OPENER = re.compile(
 )
 _OPENED_WORD = re.compile(r"<([\w:.-]++)")
 _PLAIN_TAG = re.compile(r"<\s*+(?P<slash>/?)\s*+(?P<word>[^<>\s]++)\s*+>")
+_TAG_BEGUN = re.compile(r"<\s*+/?\s*+(?:[^<>\s]++\s*+){0,4}")
+_LONGEST_TAG = 200  # characters
 _CLOSER = "</parameter>"
 
 
@@ -38,6 +40,19 @@ def mend_closer(text: str, key: str, tool: str, parameters: Parameters) -> str:
     """Put one `</parameter>` in the place of the misspelt closing tags that a value ends with."""
     value, closer = _without_closers(text, key, tool, parameters)
     return text if not closer or text.rstrip().endswith(_CLOSER) else value + _CLOSER
+
+
+def may_start_argument(text: str, given: set[str], parameters: Parameters) -> int | None:
+    """Return the place of the first tag in a value that `split_off` might take for the start of another."""
+    keys = parameters.declared
+    return next((tag.start() for tag in _OPENER.finditer(text) if tag["key"] in keys and tag["key"] not in given), None)
+
+
+def unsettled_from(text: str, key: str, tool: str, parameters: Parameters) -> int:
+    """Return where the end of an unfinished value starts that may prove to be markup, or the space before it."""
+    last = text.rfind("<", max(0, len(text) - _LONGEST_TAG))
+    before = text[:last] if last >= 0 and _TAG_BEGUN.fullmatch(text, last) else text
+    return len(_without_closers(before, key, tool, parameters)[0].rstrip())
 
 
 def _starts_argument(opener: re.Match[str], value: str, closer: str, parameters: Parameters) -> bool:

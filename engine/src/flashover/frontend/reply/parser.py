@@ -3,12 +3,17 @@
 Two kinds of call are held, with all that follows them, until more is known. One made while thinking was only quoted if
 the thinking closes, and was meant if the reply ends first. One that needed a repair, or that more text could have
 given another meaning, counts only if no limit cuts the reply.
+
+A stream may ask for a preview of the open call. That cannot be taken back, so a call that has been previewed and then
+proves to be none is left unfinished, and is not sent again as text.
 """
 
-from flashover.frontend.output import FinishReason, Output, ToolCall
+from flashover.frontend.output import CallPiece, FinishReason, Output, ToolCall
 from flashover.frontend.reply.passages import Passage, Passages
+from flashover.frontend.reply.preview import Preview
 from flashover.frontend.reply.tool_calls import Reading, Schemas, Tools
 from flashover.frontend.stops import StopStrings, overlap
+from flashover.spec.errors import EngineError
 
 THINK, END_THINK, START_CALL = "<think>", "</think>", "<tool_call>"
 
@@ -47,6 +52,9 @@ class ReplyParser:
         self._written: list[str] = []
         self._space: list[str] = []  # held, because it is dropped if a tag follows
         self._after_tag = thinking  # newlines are dropped here
+        self.out_of_budget = False  # a `</think>` was forced on the model, so it is no part of an argument
+        self._preview: Preview | None = None
+        self._abandoned = False  # the call that was previewed proved to be none
 
     def feed(self, text: str, output: Output, finish: FinishReason | None = None) -> None:
         """Add to `output` whatever `text` settles. With `finish`, that is everything."""
@@ -65,6 +73,25 @@ class ReplyParser:
         elif not self.thinking:
             self._answer(text, output, finish)
         self._send(output)
+        if self._abandoned and finish == "length":
+            if self._preview and (rest := self._preview.read()):
+                output.call_piece = CallPiece(self._preview.name, rest, first=False)
+        elif self._abandoned:
+            cause = "was cut short by a stop" if self.stops.found else "was not finished, or its markup cannot be read"
+            raise EngineError(f"The model's call to a tool {cause}, so its arguments are incomplete. Try again.")
+
+    def preview(self, output: Output) -> None:
+        """Add to `output` what has been settled of the open call's arguments."""
+        pieces = self._passages.open_call
+        if pieces is None or self.thinking or self._held or (self.called and not self._parallel_calls):
+            return
+        if self._preview is None or self._preview.pieces is not pieces:
+            if self._preview and self._preview.begun:
+                return  # the earlier call is being held as text
+            self._preview = Preview(pieces, self._tools, self._respell)
+        first = not self._preview.begun
+        if piece := self._preview.read():
+            output.call_piece = CallPiece(self._preview.name, piece, first)
 
     def feed_special(self, spelling: str, output: Output) -> None:
         """Add a special token, which is kept in an argument and left out anywhere else."""
@@ -79,7 +106,7 @@ class ReplyParser:
         position = 0
         while (end := text.find(END_THINK, position)) >= 0:
             self._take(self._passages.feed(text[position:end]), output)
-            if not self._passages.in_value:
+            if self.out_of_budget or not self._passages.in_value:
                 self._held += [*self._passages.finish(), END_THINK]
                 return self._close_thinking(output) + text[end + len(END_THINK) :]
             self._doubts_end, position = True, end + len(END_THINK)
@@ -122,7 +149,7 @@ class ReplyParser:
             return
         self._held += self._passages.feed(self.stops.flush()) + self._passages.finish()
         self._release(output, cut=finish == "length" or self.stops.found)
-        if not self.called:
+        if not (self.called or self._abandoned):
             self._written += self._space
 
     def _take(self, passages: list[Passage], output: Output) -> None:
@@ -143,14 +170,20 @@ class ReplyParser:
         self._held = []
 
     def _call(self, reading: Reading, output: Output) -> None:
-        if self._parallel_calls or not self.called:
-            spellings = {ord(stand_in): spelling for spelling, stand_in in self._special.items()}
-            texts = {key.translate(spellings): text.translate(spellings) for key, text in reading.texts.items()}
-            name = reading.name.translate(spellings)
-            output.tool_calls.append(ToolCall(name, self._tools.parameters(name).read(texts), texts))
+        previewed, self._preview = self._preview, None
+        if (self._parallel_calls or not self.called) and not self._abandoned:
+            texts = {self._respell(key): self._respell(text) for key, text in reading.texts.items()}
+            name, said = self._respell(reading.name), previewed.said if previewed else ""
+            output.tool_calls.append(ToolCall(name, self._tools.parameters(name).read(texts), texts, said))
         self.called = self._after_tag = True
 
+    def _respell(self, text: str) -> str:
+        return text.translate({ord(stand_in): spelling for spelling, stand_in in self._special.items()})
+
     def _write(self, text: str) -> None:
+        self._abandoned |= bool(text and self._preview and self._preview.begun)
+        if self._abandoned:
+            return
         if self._special:
             text = text.translate(dict.fromkeys(map(ord, self._special.values())))
         if self._after_tag:

@@ -20,6 +20,7 @@ class Passages:
         self._tools, self._heeds_code = tools, heeds_code
         self._finder, self._quoting = TagFinder(), Quoting()
         self._reader: CallReader | ExactReader | None = None
+        self._pieces: list[Tag | str] = []  # that the reader has taken
         self._indented = False  # the line that the reader's call starts on
         self._quoted: list[Tag | str] = []  # the open code, from its first call on
         self._value: list[Tag | str] = []  # a quoted call's open value, which follows that
@@ -37,6 +38,11 @@ class Passages:
     @property
     def in_value(self) -> bool:
         return isinstance(self._reader, ExactReader) or (self._reader is not None and self._reader.in_value)
+
+    @property
+    def open_call(self) -> list[Tag | str] | None:
+        """The pieces of the call that is being written, unless it may be quoted. It is one list for each call."""
+        return self._pieces if self._reader and not (self._indented or self._rereading) else None
 
     def feed(self, text: str) -> list[Passage]:
         """Return the passages that this text settles."""
@@ -69,6 +75,8 @@ class Passages:
     def _add(self, piece: Tag | str) -> None:
         if isinstance(self._reader, CallReader) and (name := self._reader.exact_name(piece)):
             self._reader = ExactReader(name)
+        if self._reader:
+            self._pieces.append(piece)
         if isinstance(self._reader, ExactReader):
             if not self._reader.add(piece):
                 self._end_call(followed=False)
@@ -110,6 +118,7 @@ class Passages:
             self._prose(tag)
         else:
             self._reader, self._indented = CallReader(tag, self._tools, self._eager), self._quoting.indented
+            self._pieces = [tag]
 
     def _end_call(self, followed: bool) -> None:
         reader, self._reader = self._reader, None

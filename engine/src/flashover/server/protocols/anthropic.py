@@ -1,6 +1,5 @@
 """Anthropic's Messages API: its requests as conversations, and outputs as its content blocks."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from flashover.frontend.choice import Choice
 from flashover.frontend.conversation import Conversation, join_parts, left_out, unreadable
 from flashover.frontend.output import Output
 from flashover.frontend.params import SamplingParams
-from flashover.server.protocols.base import Chatting, Encoder, Generating, Json, function, new_id, read_format
+from flashover.server.protocols.base import Chatting, Encoder, Generating, Json, function, in_order, new_id, read_format
 from flashover.server.protocols.spellings import effort_of
 from flashover.spec.errors import InvalidRequest
 
@@ -40,7 +39,9 @@ class CountBody(Chatting):
         tools = [_read_tool(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
         parallel = (self.tool_choice or {}).get("disable_parallel_tool_use") is not True
         continued = messages[-1]["role"] == "assistant"
-        return Conversation(messages, tools, self._choice(), parallel, self._variables(self._effort()), continued)
+        if (variables := self._variables(self._effort()))["reasoning_effort"] is None:
+            variables.setdefault("enable_thinking", True)  # whatever the server's default is
+        return Conversation(messages, tools, self._choice(), parallel, variables, continued)
 
     def _choice(self) -> str | Json:
         match self.tool_choice or {"type": "auto"}:
@@ -164,13 +165,16 @@ class MessagesEncoder(Encoder):
         if output.reasoning:
             yield from self._enter({"type": "thinking", "thinking": "", "signature": ""})
             yield self._delta("thinking_delta", thinking=output.reasoning)
-        if output.text:
-            yield from self._enter({"type": "text", "text": ""})
-            yield self._delta("text_delta", text=output.text)
-        for call in output.tool_calls:
-            yield from self._enter(_tool_use(call.name, {}))
-            yield self._delta("input_json_delta", partial_json=json.dumps(call.arguments, ensure_ascii=False))
-            yield from self._leave()
+        for part in in_order(output):
+            if isinstance(part, str):
+                yield from self._enter({"type": "text", "text": ""})
+                yield self._delta("text_delta", text=part)
+                continue
+            if part.first:
+                yield from self._enter(_tool_use(part.name, {}))
+            yield self._delta("input_json_delta", partial_json=part.json)
+            if part.whole:
+                yield from self._leave()
         if output.finish_reason:
             yield from self._leave()
             yield {"type": "message_delta", "delta": self._stop(output), "usage": self._usage()}

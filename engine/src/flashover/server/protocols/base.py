@@ -6,24 +6,24 @@ import re
 import sys
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from json.scanner import py_make_scanner  # type: ignore[attr-defined]
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from flashover.frontend import request_limits
 from flashover.frontend.choice import Choice
 from flashover.frontend.conversation import Conversation
-from flashover.frontend.output import Output
+from flashover.frontend.output import CallPiece, Output, ToolCall, spell_json
 from flashover.frontend.params import SamplingParams, plain_number
 from flashover.server.errors import ApiError
 from flashover.server.protocols.spellings import UNSUPPORTED, Unsupported, respell
-from flashover.spec.errors import InvalidRequest
+from flashover.spec.errors import EngineError, InvalidRequest
 
 Json = dict[str, Any]
 
-_CONSTRAINTS = ("json", "json_object", "regex", "choice")
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)}
 
 
@@ -104,6 +104,12 @@ class Generating(Body):
     guided_json: Any = None
     guided_regex: str | None = None
     guided_choice: Any = None
+    guided_grammar: str | None = None
+    min_tokens: int | None = None
+    bad_words: Any = Field(None, description="A list of strings.")
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
     cache_salt: str | None = None
     user: str | int | None = None
     safety_identifier: str | None = None
@@ -124,7 +130,7 @@ class Generating(Body):
 
     def _constraint(self, schema: Json | None) -> Json:
         guided = {"json": self.guided_json, "regex": self.guided_regex, "choice": self.guided_choice}
-        asked = [*guided.items(), *(self.structured_outputs or {}).items()]
+        asked = [*guided.items(), ("grammar", self.guided_grammar or None), *(self.structured_outputs or {}).items()]
         asked += ("json", schema), ("json", read_format(self.response_format, "response_format"))
         match [(kind, value) for kind, value in asked if value is not None and value is not False]:
             case []:
@@ -142,6 +148,8 @@ class Generating(Body):
                 return {"regex": pattern}
             case [("choice", choices)]:
                 return {"regex": any_of(choices)}
+            case [("grammar", rules)]:
+                return {"grammar": rules}
         raise InvalidRequest(
             f"Constrain the output in one way: by response_format, or one of {', '.join(_CONSTRAINTS)} in "
             "structured_outputs."
@@ -195,6 +203,34 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
+class CallPart(NamedTuple):
+    """What a stream sends of a call at one time."""
+
+    name: str
+    json: str
+    first: bool
+    whole: ToolCall | None  # with the last part
+
+
+def in_order(output: Output) -> Iterator[str | CallPart]:
+    """Yield the answer's text and the parts of calls. A call that an earlier output began is finished first."""
+    parts = list(map(_rest_of, output.tool_calls))
+    if parts and not parts[0].first:
+        yield parts.pop(0)
+    if output.text:
+        yield output.text
+    yield from parts
+    match output.call_piece:
+        case CallPiece(name, piece, first):
+            yield CallPart(name, piece, first, None)
+
+
+def _rest_of(call: ToolCall) -> CallPart:
+    if not (whole := spell_json(call.arguments)).startswith(call.previewed):
+        raise EngineError(f"The model's call to {call.name!r} changed arguments that were already sent. Try again.")
+    return CallPart(call.name, whole[len(call.previewed) :], not call.previewed, call)
+
+
 class Encoder(ABC):
     """How a protocol spells the one stream of outputs. An event with a `type` is sent under that name."""
 
@@ -203,6 +239,7 @@ class Encoder(ABC):
 
     def __init__(self, choices: list[Choice]) -> None:
         self.choices = choices
+        self.headers: dict[str, str] = {}
 
     @abstractmethod
     def whole(self, outputs: list[Output]) -> Json: ...
@@ -219,3 +256,6 @@ class Encoder(ABC):
 
     def failure(self, error: Json) -> Iterable[Json]:
         return [error]
+
+    def close(self) -> None:  # noqa: B027
+        """Called once nothing more will be sent, even if the client has left."""

@@ -1,6 +1,5 @@
 """OpenAI's two completion routes: their requests, and outputs in their form. vLLM's routes for tokens are here too."""
 
-import json
 import time
 from abc import abstractmethod
 from collections import Counter
@@ -13,10 +12,10 @@ from pydantic import Field
 from flashover.frontend import request_limits
 from flashover.frontend.choice import Choice
 from flashover.frontend.conversation import Conversation
-from flashover.frontend.output import Output, ToolCall
+from flashover.frontend.output import Output, ToolCall, spell_json
 from flashover.frontend.params import SamplingParams
 from flashover.frontend.tokenizer import Detokenizer, Tokenizer
-from flashover.server.protocols.base import Body, Chatting, Encoder, Generating, Json, new_id
+from flashover.server.protocols.base import Body, CallPart, Chatting, Encoder, Generating, Json, in_order, new_id
 from flashover.spec.errors import InvalidRequest
 from flashover.wire.steps import TokenScore
 
@@ -30,6 +29,12 @@ class _Completing(Generating):
     stream_options: dict[str, bool | None] | None = None
     return_token_ids: bool | None = None
     echo: bool | None = None
+    prompt_logprobs: int | None = None
+
+    def _params(self, json_schema: Json | None = None, **own: Any) -> SamplingParams:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequest("prompt_logprobs cannot be streamed. Set stream to false.")
+        return super()._params(json_schema, prompt_logprobs=self.prompt_logprobs, **own)
 
 
 class CompletionBody(_Completing):
@@ -137,7 +142,7 @@ class _ChoicesEncoder(Encoder):
     def _chunk(self, output: Output) -> Json: ...
 
     def _says_something(self, output: Output) -> bool:
-        return bool(output.text or output.reasoning or output.tool_calls)
+        return bool(output.text or output.reasoning or output.tool_calls or output.call_piece)
 
     def _event(self, *choices: Json) -> Json:
         usage = {"usage": self._usage() if self._running_usage else None} if self._with_usage else {}
@@ -145,6 +150,21 @@ class _ChoicesEncoder(Encoder):
 
     def _ids(self, output: Output) -> Json:
         return {"token_ids": output.token_ids} if self._with_ids else {}
+
+    def _prompt_logprobs(self, output: Output) -> Json:
+        """In vLLM's form: for each token but the first, the token itself and then the likeliest, by their ids."""
+        choice = self.choices[output.index]
+        if choice.params.prompt_logprobs is None:
+            return {}
+        tables: list[Json | None] = [None]
+        for token, score in zip(choice.request.prompt[1:], output.prompt_logprobs, strict=True):
+            ranked = [(token, score.logprob, score.rank), *((*other, rank) for rank, other in enumerate(score.top, 1))]
+            tables.append({str(each[0]): self._ranked(*each) for each in ranked})
+        return {"prompt_logprobs": tables}
+
+    def _ranked(self, token: int, logprob: float, rank: int) -> Json:
+        text = self._tokenizer.spell(token).decode(errors="replace")
+        return {"logprob": max(logprob, LEAST_LOGPROB), "rank": rank, "decoded_token": text}
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
@@ -168,6 +188,9 @@ class ChatEncoder(_ChoicesEncoder):
         self._logprobs, self._unopened = body.logprobs, set(range(len(choices)))
         self._calls: Counter[int] = Counter()
 
+    def whole(self, outputs: list[Output]) -> Json:
+        return super().whole(outputs) | self._prompt_logprobs(outputs[0])
+
     def events(self, output: Output) -> Iterator[Json]:
         if output.index in self._unopened:  # benchmarks time the first event, so the role waits for the first token
             self._unopened.remove(output.index)
@@ -186,11 +209,15 @@ class ChatEncoder(_ChoicesEncoder):
         delta: Json = {"content": output.text} if output.text else {}
         if output.reasoning:
             delta["reasoning_content"] = delta["reasoning"] = output.reasoning
-        if output.tool_calls:
-            numbered = enumerate(output.tool_calls, self._calls[output.index])
-            delta["tool_calls"] = [{"index": number} | _call(call) for number, call in numbered]
-            self._calls[output.index] += len(output.tool_calls)
+        if calls := [self._part(output.index, part) for part in in_order(output) if isinstance(part, CallPart)]:
+            delta["tool_calls"] = calls
         return self._choice(output) | {"delta": delta}
+
+    def _part(self, index: int, part: CallPart) -> Json:
+        self._calls[index] += part.first
+        heading = {"id": new_id("call_"), "type": "function"} if part.first else {}
+        function = {"name": part.name} if part.first else {}
+        return {"index": self._calls[index] - 1, **heading, "function": function | {"arguments": part.json}}
 
     def _choice(self, output: Output) -> Json:
         logprobs = None
@@ -231,7 +258,8 @@ class CompletionEncoder(_ChoicesEncoder):
             text, tokens, pieces = "".join(echoed) + text, choice.request.prompt + tokens, echoed + pieces
             scores = [None, *choice.prompt_scores, *scores]
         logprobs = self._table(index, tokens, scores, pieces) if self._logprobs else None
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        whole = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        return whole | self._prompt_logprobs(output)
 
     _chunk = _whole
 
@@ -263,5 +291,5 @@ class CompletionEncoder(_ChoicesEncoder):
 
 
 def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    function = {"name": call.name, "arguments": spell_json(call.arguments)}
     return {"id": new_id("call_"), "type": "function", "function": function}

@@ -18,6 +18,13 @@ _LENGTHS = (
     "n_predict",
     "num_predict",
 )
+_BUDGETS = (
+    "thinking_token_budget",
+    "thinking_budget",
+    "thinking_budget_tokens",
+    "reasoning_budget",
+    "max_thinking_tokens",
+)
 # A route takes each of these as the first of its group that the route has.
 _SYNONYMS = (
     _LENGTHS,
@@ -27,15 +34,18 @@ _SYNONYMS = (
     ("n", "n_cmpl", "num_return_sequences"),
     ("guided_json", "json_schema"),
     ("guided_regex", "regex", "regex_pattern"),
+    ("guided_grammar", "grammar", "grammar_string", "ebnf"),
+    ("min_tokens", "min_new_tokens"),
+    _BUDGETS,
     ("cache_salt", "extra_key"),
     ("chat_template_kwargs", "chat_template_args", "template_vars"),
 )
 
 _SAMPLERS = "Use temperature, top_k, top_p, min_p and the penalties."
 _REFUSED: Unsupported = {
-    "guided_grammar grammar grammar_string ebnf structural_tag": (("",), "Use a JSON schema or a regular expression."),
+    "structural_tag": (("",), "Use a JSON schema, a regular expression or a grammar."),
     "allowed_token_ids": ((), "Use logit_bias."),
-    "bad_words banned_strings banned_tokens logits_processors custom_logit_processor": (([], ""), "Use logit_bias."),
+    "banned_strings banned_tokens logits_processors custom_logit_processor": (([], ""), "Use bad_words or logit_bias."),
     "functions": (([],), "Use tools."),
     "function_call": (("none",), "Use tools."),
     "modalities": ((["text"],), "This server writes only text."),
@@ -47,18 +57,13 @@ _REFUSED: Unsupported = {
     "use_beam_search": ((False,), "Use n, and choose among the answers."),
     "n": ((1,), "Use /v1/chat/completions."),
     "logprobs top_logprobs n_probs logprob_token_ids": ((0,), "Use logprobs on /v1/chat/completions."),
-    "min_tokens min_new_tokens min_length": ((0,), "For a fixed length, use ignore_eos with max_tokens."),
-    "prompt_logprobs": ((), "Use /v1/completions with echo and logprobs."),
+    "min_length": ((0,), "Use min_tokens, which leaves the prompt out."),
+    "prompt_logprobs": ((), "Use /v1/completions or /v1/chat/completions."),
     "prompt_embeds input_ids": ((), "Send text, or token ids as the prompt of /v1/completions."),
     "system system_prompt instructions documents": (("", []), "Put it in the messages or the prompt."),
-    "truncate_prompt_tokens": ((), "Shorten the prompt before sending it."),
     "include_stop_str_in_output no_stop_trim": ((False,), "Leave it out."),
     "stop_regex repetition_detection": (("", []), "Use stop or max_tokens."),
     "return_tokens_as_token_ids": ((False,), "Use return_token_ids."),
-    "thinking_token_budget thinking_budget thinking_budget_tokens reasoning_budget max_thinking_tokens": (
-        (-1,),
-        "Use reasoning_effort or max_tokens.",
-    ),
     "include_reasoning separate_reasoning": (
         (True,),
         'Pass over the reasoning fields, or set reasoning_effort to "none".',
@@ -87,6 +92,9 @@ def respell(given: Json, known: Collection[str]) -> Json:
             if name not in known and name != target and (value := fields.get(name)) is not None:
                 unlimited = group is _LENGTHS and value in (-1, -2)  # as in llama.cpp and Ollama
                 _put(fields, target, None if unlimited else value, name)
+    for name in "thinking", "reasoning":
+        if isinstance(asked := fields.get(name), dict) and asked.get("type") != "disabled":
+            _put(fields, "thinking_token_budget", asked.get("budget_tokens", asked.get("max_tokens")), name)
     if fields.get("do_sample") is False:
         fields["temperature"] = 0
     if (form := fields.get("format")) == "json" or isinstance(form, dict):  # Ollama's
@@ -104,7 +112,7 @@ def respell(given: Json, known: Collection[str]) -> Json:
 
 
 def effort_of(budget: int) -> str:
-    """A budget for thinking chooses a level, and is no limit."""
+    """The level at which the model is likeliest to finish its thinking within the budget."""
     return "low" if budget <= 2048 else "medium" if budget <= 16384 else "high"
 
 

@@ -303,7 +303,7 @@ def test_a_missing_secret_stops_nothing_where_the_quota_has_no_room_for_a_check(
     assert "apiKeySecret" in message(model.until("Unchecked")) and uids(model.pods()) == before
     access.patch("resourcequotas", namespace, "team", {"spec": {"hard": {"pods": "2"}}})
     model.until("Ready")
-    assert uids(model.pods()).isdisjoint(before)
+    until(lambda: uids(model.pods()).isdisjoint(before), "the old pod to go")  # the status is written first
 
 
 def test_a_replica_that_wants_its_node_to_itself_is_checked_and_replaced(access, namespace):

@@ -148,3 +148,8 @@ def test_a_card_with_less_memory_than_the_catalogues_keeps_its_other_facts_and_a
     (card,) = fleet({f"{GPU}.product": "NVIDIA-GB10", f"{GPU}.memory": "122570"}).types["spark"].listed
     assert card.memory < CARDS["spark"].memory and replace(card, memory=CARDS["spark"].memory) == CARDS["spark"]
     assert fleet({f"{GPU}.product": "Acme-9", f"{GPU}.memory": "8192"}).types["acme-9"].listed[0].name == "acme-9"
+
+
+def test_a_faulty_type_without_a_selector_leaves_the_discovered_ones_alone():
+    world = World(values={"nodeTypes": {"bad": {"cards": "v100-23gb"}}}).settle()
+    assert world.reason == "Ready" and "v100-23gb" in world.status["passedOver"][0]

@@ -153,3 +153,9 @@ def test_a_node_with_too_little_context_is_passed_over_unless_the_spec_asks_for_
     before = next(pod for pod in world.pods if pod["spec"]["nodeName"] == "tiny")
     assert "On tiny, this spec does not fit" in world.edit(engine={"maxModelLen": 262_144}).settle(20).message
     assert before in world.pods
+
+
+@pytest.mark.parametrize("stages", [None, [{"nodeType": "h100"}]])
+def test_a_replica_that_waits_says_whether_other_cards_will_do(stages):
+    world = World([node("a", "h100", 1)], stages=stages, replicas=2).settle()
+    assert world.reason == "WaitingForGPUs" and ("Other cards" in world.message) == (not stages)

@@ -48,7 +48,9 @@ class Fleet:
             for its, kind in named.items():
                 why = self._wrong_machine(facts, kind) or (its not in self.faults and _belies(facts, its, kind))
                 self._admit(name, its, why)
-            if values.discovery.enabled and all(kind.cards is None for kind in named.values()):
+            # A faulty type without a selector would take the discovered types from the whole cluster.
+            hiding = [kind for its, kind in named.items() if kind.selector or its not in self.faults]
+            if values.discovery.enabled and all(kind.cards is None for kind in hiding):
                 self._discover(name, facts, dig(node, "status", "allocatable", default={}))
 
     def _admit(self, node: str, node_type: str, why_not: str | bool | None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from flashover_operator.api.names import Object
+from flashover_operator.api.names import Object, dig
 from flashover_operator.api.records import Revision
 from flashover_operator.api.spec import Spec, intent
 from flashover_operator.api.status import Replica, Seat, Status
@@ -94,7 +94,12 @@ class Revisions:
     def insist(self, goal: str, beside: Sequence[Replica], small: bool) -> Place:
         """Where `place` found nothing, raise what stands in the way."""
         for name in self._stored(goal, small):
-            return Place(name, self._cluster.place(self.known[name], beside))
+            try:
+                return Place(name, self._cluster.place(self.known[name], beside))
+            except Obstacle as obstacle:
+                chosen = obstacle.reason == "WaitingForGPUs" and not dig(self._spec_of(goal), "stages")
+                hint = " Other cards that can hold the model will do too." * chosen
+                raise Obstacle(obstacle.reason, obstacle.message + hint) from None
         revision = self._plan(goal).last_resort()
         seats = self._cluster.place(revision, beside)
         if _makeshift(revision) and not small:

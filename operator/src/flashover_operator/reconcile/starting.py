@@ -129,8 +129,9 @@ class Starter:
             raise waits[0]
         if cramped and begun:
             raise Obstacle("Checking", "Checking one stage after another, as the quota allows.")
+        recounted = not cramped or self._roster.note(replica, "has no room for a check") >= _RECOUNT
         known = not cramped or self._all_there(revision)
-        if not (admitted and known) or (cramped and self._roster.note(replica, "has no room for a check") < _RECOUNT):
+        if not (admitted and known and recounted):
             raise Obstacle("Checking", "Checking that the new pods will be admitted.")
         self._trust_the_familiar(replica, cramped, old)
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -16,11 +17,14 @@ def page(status: int = 200, headers: Mapping[str, str] | None = None) -> Respons
 
 @cache
 def _assemble() -> tuple[str, str]:
-    """The policy lets only this style and this script run, whatever might find its way into the document."""
-    folder = Path(__file__).with_name("page_files")
-    html, policy = (folder / "page.html").read_text("utf-8"), "default-src 'none'"
-    for tag, name in ("style", "page.css"), ("script", "page.js"):
-        text = (folder / name).read_text("utf-8")
-        html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
-        policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-    return html, policy + "; connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+    """Each style and script of page.html names its file. The policy lets only those run, and lets nothing load."""
+    folder, hashes = Path(__file__).with_name("page_files"), {"style": "", "script": ""}
+
+    def include(found: re.Match[str]) -> str:
+        tag, text = found[1], (folder / found[2]).read_text("utf-8")
+        hashes[tag] += f" 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+        return f"<{tag}>{text}</{tag}>"
+
+    html = re.sub(r"<(style|script)>(.+)</\1>", include, (folder / "page.html").read_text("utf-8"))
+    policy = f"default-src 'none'; style-src{hashes['style']}; script-src{hashes['script']}; connect-src 'self'"
+    return html, policy + "; img-src data:; frame-ancestors 'none'; form-action 'none'"

@@ -91,6 +91,37 @@ def test_a_constraint_reaches_the_scheduler(client, script, fields, expected):
 
 
 @pytest.mark.parametrize(
+    "fields, kind",
+    [
+        ({}, "reasoning_summary_text"),
+        ({"reasoning": {"effort": "low", "summary": "auto"}}, "reasoning_summary_text"),
+        ({"reasoning": {"effort": "low"}}, "reasoning_text"),
+        ({"reasoning": {}}, "reasoning_text"),
+    ],
+)
+def test_thinking_streams_once_in_the_events_that_the_request_asks_for(client, script, fields, kind):
+    script.text = "Let me see.</think>Yes."
+    with client.responses.stream(model="toy", input="Rain?", **fields) as stream:
+        deltas = [event for event in stream if "reasoning" in event.type and event.type.endswith(".delta")]
+        thinking = stream.get_final_response().output[0]
+    assert {event.type for event in deltas} == {f"response.{kind}.delta"}
+    assert "".join(event.delta for event in deltas) == thinking.content[0].text == "Let me see."
+    assert [part.text for part in thinking.summary] == ["Let me see."] * ("summary" in kind)
+
+
+def test_a_response_has_every_field_that_open_responses_requires(http, script):
+    tools = [{"type": "function", "name": "f"}]
+    response = http.post("/v1/responses", json={"input": "a", "tools": tools, "reasoning": {}, "text": {}}).json()
+    required = """id object created_at completed_at status incomplete_details model previous_response_id instructions
+    output error tools tool_choice truncation parallel_tool_calls text top_p presence_penalty frequency_penalty
+    top_logprobs temperature reasoning usage max_output_tokens max_tool_calls store background service_tier metadata
+    safety_identifier prompt_cache_key"""
+    assert response.keys() == set(required.split())
+    assert response["tools"][0].keys() == {"type", "name", "description", "parameters", "strict"}
+    assert (response["reasoning"].keys(), response["text"]) == ({"effort", "summary"}, {"format": {"type": "text"}})
+
+
+@pytest.mark.parametrize(
     "fields, complaint",
     [
         ({"conversation": "conv_1"}, "Use previous_response_id"),

@@ -27,6 +27,8 @@ class ResponsesEncoder(Encoder):
         super().__init__(choices)
         self._store, self._given, self.headers = store, given, {HEADER: store.mark}
         self._tools, self._packs = body.callable_tools, "reasoning.encrypted_content" in (body.include or ())
+        # OpenAI and Open Responses name the events of raw thinking differently, and agree on those of a summary.
+        self._as_summary = body.reasoning is None or body.reasoning.get("summary") not in (None, "none")
         self._numbers, self._started = itertools.count(), False
         self._items: list[Json] = []
         self._pieces: list[str] = []  # of the last item, while it is being written
@@ -52,7 +54,7 @@ class ResponsesEncoder(Encoder):
             "presence_penalty": sampling.presence_penalty,
             "previous_response_id": body.previous_response_id,
             "prompt_cache_key": body.prompt_cache_key,
-            "reasoning": body.reasoning and {"effort": None, "summary": None} | body.reasoning,
+            "reasoning": {"effort": None, "summary": None} | (body.reasoning or {}),
             "safety_identifier": body.safety_identifier,
             "service_tier": "default",
             "store": body.store is not False and store.capacity > 0,
@@ -126,7 +128,7 @@ class ResponsesEncoder(Encoder):
         if not self._pieces or self._items[-1]["type"] != kind:
             own: Json = {"summary": []} if thinking else {"role": "assistant"}
             yield from self._begin("rs_" if thinking else "msg_", {"type": kind, "content": [], **own})
-            yield self._within("content_part.added", content_index=0, part=_part(thinking, ""))
+            yield self._about_part(thinking, "added", "")
         self._pieces.append(text)
         yield self._about_text(thinking, "delta", delta=text)
 
@@ -144,13 +146,22 @@ class ResponsesEncoder(Encoder):
             return
         thinking = item["type"] == "reasoning"
         item["content"] = [_part(thinking, text)]
+        if thinking and self._as_summary:
+            item["summary"] = [_summary(text)]
         if thinking and self._packs:
             item["encrypted_content"] = pack(text)
         yield self._about_text(thinking, "done", text=text)
-        yield self._within("content_part.done", content_index=0, part=item["content"][0])
+        yield self._about_part(thinking, "done", text)
         yield self._end()
 
+    def _about_part(self, thinking: bool, stage: str, text: str) -> Json:
+        if thinking and self._as_summary:
+            return self._within(f"reasoning_summary_part.{stage}", summary_index=0, part=_summary(text))
+        return self._within(f"content_part.{stage}", content_index=0, part=_part(thinking, text))
+
     def _about_text(self, thinking: bool, stage: str, **fields: str) -> Json:
+        if thinking and self._as_summary:
+            return self._within(f"reasoning_summary_text.{stage}", summary_index=0, **fields)
         if thinking:
             return self._within(f"reasoning_text.{stage}", content_index=0, **fields)
         return self._within(f"output_text.{stage}", content_index=0, logprobs=[], **fields)
@@ -204,6 +215,10 @@ def _usage(choice: Choice) -> Json:
         "output_tokens_details": {"reasoning_tokens": choice.thought},
         "total_tokens": prompt + choice.generated,
     }
+
+
+def _summary(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
 
 
 def _part(thinking: bool, text: str) -> Json:

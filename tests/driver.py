@@ -26,7 +26,7 @@ class Driver:
         settings = replace(DEFAULTS, **settings)
         plan = plan or planner.plan(checkpoint.census, [survey(choose_device(settings.device))], settings)
         built = build(settings, checkpoint, lambda *_: None, plan, place, kernels)
-        self.runner, self.summary = built.runner, built.summary
+        self.runner, self.summary, self.built = built.runner, built.summary, built
         self.free = random.Random(0).sample(range(self.runner.limits.pages), self.runner.limits.pages)
         self.pages, self.lengths, self.known, self.admissions = {}, {}, {}, []
 

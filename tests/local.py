@@ -2,17 +2,21 @@
 
 from collections import defaultdict, deque
 from itertools import count
+from queue import SimpleQueue
 
 from flashover.scheduler.scheduler import Scheduler
+from flashover.wire.copies import EraseEntry
 from flashover.wire.requests import Request
 from tests.driver import Driver
 
 
 class Local:
     def __init__(self, model, **settings):
-        self.runner = Driver(model, **settings).runner
+        built = Driver(model, **settings).built
+        self.runner, self._files, self.heard = built.runner, built.files, {}
         self.matchers, self._ids = {}, count()  # by the address that a request gives as its grammar
         self.scheduler = Scheduler(self.runner.limits, connect=lambda address, _: self.matchers[address])
+        self.scheduler.load_entries([built.entries])
         self.after_launch = lambda plan: None
 
     def request(self, prompt, max_tokens, *more, **named):
@@ -21,10 +25,16 @@ class Local:
     def updates(self, *requests):
         """Run the requests together, with two steps in flight, and return the updates of each."""
         scheduler, pending, updates = self.scheduler, deque(), defaultdict(list)
+        self.heard, filed = updates, SimpleQueue()
 
         def record():
-            for update in scheduler.record(pending.popleft().result()):
+            plan, step = pending.popleft()
+            for update in scheduler.record(step.result()):
                 updates[update.id].append(update)
+            for order in plan.files:
+                self._files.begin(order, filed.put)
+                if not isinstance(order, EraseEntry):
+                    scheduler.record_file(filed.get(timeout=60))
 
         def masks():
             while not (order := scheduler.order()):
@@ -34,10 +44,11 @@ class Local:
 
         for request in requests:
             scheduler.add(request)
-        while not scheduler.idle:
+        while not scheduler.idle or scheduler.load.unwritten:
             if plan := scheduler.order():
-                pending.append(self.runner.launch(plan, masks))
-                self.after_launch(plan)
+                pending.append((plan, self.runner.launch(plan, masks)))
+                if plan.rows:
+                    self.after_launch(plan)
             elif pending:
                 record()
         scheduler.audit()

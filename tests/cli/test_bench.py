@@ -32,6 +32,9 @@ SMALL = {  # sequences, prompt and answer
     "prefill-8k": (1, 100, 1),
     "flow-4x64k": (3, 200, 10),
     "turn": (1, 300, 800),
+    "agents": (2, 200, 2),
+    "resume-host": (1, 1400, 600),
+    "resume-disk": (1, 1400, 600),
 }
 RATES = ["decode-1k", "decode-32", "http-32", "round", "prefill-8k"]
 
@@ -90,6 +93,19 @@ def test_every_kind_of_work_is_measured_and_written(bench, tmp_path):
     assert flow["longest_gap"] > 0
     assert flow["prefill"] > 3 * 200 / flow["seconds"]
     assert found["turn"] > 0
+
+
+@pytest.mark.slow
+def test_the_works_on_prefix_reuse_go_through_the_host_and_the_disk(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(workloads, "ONLOOKER", 640)
+    page = 64 * (2 * 2 * 32 + 8) * 4
+    done = bench("--only", "agents,resume", "--kv-cache-memory-bytes", 44 * page, "--json", tmp_path / "a.json")
+    assert done.exception is None
+    found = json.loads((tmp_path / "a.json").read_text())
+    assert (found["left_out"], found["failures"]) == ({}, {})
+    assert 0.95 < found["agents"]["reused"] <= 1 and found["agents"]["turns"] > 10
+    assert found["from_disk"]["size"] > 1400 // 64 * page and min(found["from_host"].values()) > 0
+    assert done.output.count("starts answering after") == 2
 
 
 @pytest.mark.slow

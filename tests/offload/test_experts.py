@@ -88,8 +88,9 @@ def converse(engine):
     answers = engine.updates(*(engine.request(prompt, 9, SCORED) for prompt in prompts))
     answers += engine.updates(engine.request([*prompts[0], 1, 2, 3], 6, SCORED))
     assert answers[-1][0].cached == 329
-    for snapshot in list(engine.scheduler._residents.prefixes.snapshots):
-        engine.scheduler._residents.prefixes.drop(snapshot)
+    prefixes = engine.scheduler._prefixes
+    for snapshot in list(prefixes.tree.snapshots.values()):
+        prefixes.tiers.drop(snapshot)
     answers += engine.updates(engine.request(prompts[2][:5], 6, SCORED))
     return [[(update.tokens, update.scores) for update in updates] for updates in answers]
 

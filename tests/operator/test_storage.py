@@ -112,6 +112,17 @@ def test_a_class_that_binds_at_once_is_told_the_node_and_a_claim_can_grow():
     ]
 
 
+def test_prefixes_go_on_the_cache_volume_only_when_asked_and_enlarge_its_claim():
+    assert not any(flag.startswith("--prefix-cache") for flag in flags(World().settle().pods[0]))
+    world = World(engine={"prefixCacheSize": "100Gi"}).settle()
+    for pod in world.pods:
+        mount = next(each for each in pod["spec"]["containers"][0]["volumeMounts"] if each["name"] == "cache")
+        assert flags(pod)["--prefix-cache-dir"] == f"{mount['mountPath']}/prefixes"
+        assert flags(pod)["--prefix-cache-size"] == str(100 << 30)
+    assert {each["spec"]["resources"]["requests"]["storage"] for each in world.all(CLAIM, "cache")} == {"106496Mi"}
+    assert World(engine={"prefixCacheSize": "100Gi", "enablePrefixCaching": False}).settle().reason == "InvalidSpec"
+
+
 def test_a_refused_claim_is_reported():
     world = World().settle()
     refused = World()

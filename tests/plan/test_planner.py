@@ -35,7 +35,7 @@ def test_an_h100_takes_the_benchmark_with_and_without_drafts():
     capacity = planned("h100", speculative_tokens=0).capacity
     assert (capacity.step_tokens, capacity.slots > 8, capacity.max_model_len > 66_000) == (8192, True, True)
     capacity = planned("h100").capacity
-    assert (capacity.drafts, capacity.max_model_len > 66_000, capacity.host_snapshots) == (4, True, 32)
+    assert (capacity.drafts, capacity.max_model_len > 66_000, capacity.host_snapshots > 32) == (4, True, True)
 
 
 def test_where_no_expert_may_leave_speculation_gives_way_to_the_whole_context_unless_it_was_asked_for():
@@ -45,7 +45,12 @@ def test_where_no_expert_may_leave_speculation_gives_way_to_the_whole_context_un
 
 
 def test_snapshots_take_only_the_host_memory_that_the_table_leaves():
-    assert planned("h100", host=64 * GIB, **ON_CARDS).capacity.host_snapshots == 28
+    def room(host):
+        capacity = (found := planned("h100", host=host * GIB, **ON_CARDS)).capacity
+        assert not any(split.file for split in found.tables.values())
+        return capacity.host_snapshots * capacity.snapshot_cells * capacity.cell_bytes / GIB
+
+    assert 6 < room(64) < 7 and 30 < room(128) == room(512) <= 32  # half of the 13 GiB that are left, and the most
     assert planned("h100", host=64 * GIB, snapshot_host_memory=GIB).capacity.host_snapshots == 8
     capacity = planned("h200", enable_prefix_caching=False).capacity
     assert (capacity.snapshots, capacity.host_snapshots) == (0, 0)

@@ -16,6 +16,7 @@ from flashover.kernels.compile_cache import CompileCache, Entry
 from flashover.server.protocols.responses import ResponsesBody
 from flashover_operator.api.names import ROLE, label, name_of
 from flashover_operator.api.records import Inspection
+from tests.local import Local
 from tests.operator.world import World, flags, inspection
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -71,6 +72,15 @@ def test_a_cache_volume_is_read_and_survives_pruning(tmp_path):
     cache = CompileCache(shutil.copytree(SAMPLES / "cache-1", tmp_path / "cache"))
     assert cache.prune() == []
     assert cache.get("a kernel") == Entry("a_kernel", "sm70", "NVRTC 12.8", {"cubin": b"\x00\xffcode"})
+
+
+def test_prefixes_on_disk_are_found_by_their_own_tenant_and_user(tmp_path):
+    folder = shutil.copytree(SAMPLES / "prefixes-1", tmp_path / "kept")
+    raw = json.loads((folder / "config.json").read_text())
+    engine = Local("synthetic:bf16", hf_overrides=lambda _: raw, prefix_cache_dir=folder, speculative_tokens=0)
+    owners = [("tenant", "bob"), ("other", "ann"), ("tenant", "ann")]
+    requests = (engine.request(range(75), 1, salt=salt, user=user, common=10) for salt, user in owners)
+    assert [engine.updates(request)[0][0].cached for request in requests] == [0, 0, 69]
 
 
 def test_a_plan_has_every_key_that_it_had():

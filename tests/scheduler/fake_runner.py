@@ -2,8 +2,10 @@
 each new token from what it reads back. A page with two owners, or a wrong snapshot, therefore changes an answer."""
 
 import zlib
+from collections import defaultdict
 
-from flashover.wire.steps import RowResult, Save, StepResult, TokenScore
+from flashover.wire.copies import EraseEntry, Fetch, Filed, ReadEntry, Restore, Save, Spill, Store
+from flashover.wire.steps import RowResult, StepResult, TokenScore
 
 VOCABULARY = 50
 STAND_IN = 98  # what a row draws when its mask is late
@@ -32,42 +34,104 @@ def alone(request):
 
 
 class Slot:
-    def __init__(self, tokens):
-        self.tokens, self.pages, self.length, self.drafts = list(tokens), [], 0, []
+    def __init__(self, admission):
+        self.tokens, self.pages, self.length, self.drafts = list(admission.tokens), [], 0, []
+        self.stop_tokens, self.last_position = admission.stop_tokens, admission.last_position
         self.state, self.broken, self.late = 0, False, False
         self.untold = [], 0  # what the last stage drew and kept, unknown to the others
+
+    def ends(self, tokens, position):
+        return tokens[position] in self.stop_tokens or position >= self.last_position
 
 
 class FakeRunner:
     def __init__(self, limits):
         self.limits = limits
-        self.slots, self.cells, self.places = {}, {}, {}
+        self.slots, self.pages, self.places, self.cells, self.restored = {}, defaultdict(dict), {}, {}, {}
+        self.disk, self.jobs = {}, []  # the second has the writes and reads that have begun
         self.computed = 0
 
     def execute(self, plan, late=()):
         """`late` has the slots whose masks missed the step."""
         limits = self.limits
-        assert plan.rows and sum(row.count for row in plan.rows) <= limits.step_tokens
-        assert len({row.count > 0 for row in plan.rows}) == 1
+        assert sum(row.count for row in plan.rows) <= limits.step_tokens
+        assert len({row.count > 0 for row in plan.rows}) <= 1
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
         assert max(plan.verify, plan.draft) <= limits.drafts
+        if plan.pages_held is not None:  # experts take the others
+            self.pages = defaultdict(dict, {page: own for page, own in self.pages.items() if page < plan.pages_held})
+        self._copy(plan.before)
         for admission in plan.admissions:
             assert 0 <= admission.slot < limits.slots
-            slot = self.slots[admission.slot] = Slot(admission.tokens)
+            slot = self.slots[admission.slot] = Slot(admission)
             if resume := admission.resume:
                 slot.pages, slot.length = list(resume.pages), resume.length
-                slot.state, slot.broken = self.places[resume.place]
-                for at in range(limits.page_size):
-                    self.cells[resume.pages[-1], at] = self.cells.get((resume.copy_of, at))
+                slot.state, slot.broken = self.restored.pop(admission.slot)
         for row in plan.rows:
-            assert all(0 <= page < limits.pages for page in row.new_pages)
+            assert all(0 <= page < plan.pages_held for page in row.new_pages)
             self.slots[row.slot].pages += row.new_pages
+        self._check_beside(plan)
         rows = [self._run(plan, row, self.slots[row.slot], row.slot in late) for row in plan.rows]
-        for copy in plan.copies:
-            assert 0 <= copy.place < limits.snapshots + limits.host_snapshots
-            slot = self.slots[copy.slot] if isinstance(copy, Save) else None
-            self.places[copy.place] = (slot.state, slot.broken) if slot else self.places[copy.source]
+        self._copy(plan.beside + plan.after)
+        for order in plan.files:
+            if isinstance(order, EraseEntry):
+                assert order.name not in [
+                    job.name if isinstance(job, ReadEntry) else job.entry.name for job in self.jobs
+                ]
+                self.disk.pop(order.name, None)
+            else:
+                self.jobs.append(order)
         return StepResult(plan.step, rows)
+
+    def file(self, index=0, ok=True):
+        """End a write or a read."""
+        job = self.jobs.pop(index)
+        if isinstance(job, ReadEntry):
+            ok &= job.name in self.disk
+            self.cells |= zip(job.cells, self.disk[job.name][1] if ok else [None] * len(job.cells), strict=True)
+            return Filed(job.name, ok)
+        if ok:
+            self.disk[job.entry.name] = job.entry, [self.cells[cell] for cell in job.cells]
+        assert sum(len(cells) for _, cells in self.disk.values()) <= self.limits.disk_cells
+        return Filed(job.entry.name, ok)
+
+    def _check_beside(self, plan):
+        """Those copies run at the same time as the rows."""
+        slots = [self.slots[row.slot] for row in plan.rows]
+        read = {page for slot in slots for page in slot.pages}
+        written = {page for slot in slots for page in slot.pages[(slot.length - 1) // self.limits.page_size :]}
+        for copy in plan.beside:
+            assert isinstance(copy, Store | Fetch | Spill)
+            assert isinstance(copy, Spill) or not (read if isinstance(copy, Fetch) else written) & set(copy.pages)
+
+    def _copy(self, copies):
+        for copy in copies:
+            match copy:
+                case Save(slot, page, place, kept):
+                    own = self.slots[slot]
+                    assert kept == own.untold[1], "the first stage would save a state without its last round"
+                    self._put(place, ((own.state, own.broken), dict(self.pages[page])))
+                case Restore(slot, page, place):
+                    parts = [self.places[place]] if isinstance(place, int) else [self.cells[cell] for cell in place]
+                    assert all(part == parts[0] for part in parts)
+                    self.restored[slot], self.pages[page] = parts[0][0], dict(parts[0][1])
+                case Spill(place, cells):
+                    self._put(cells, self.places[place])
+                case Store(pages, cells):
+                    for page, cell in zip(pages, cells, strict=True):
+                        self._put([cell], dict(self.pages[page]))
+                case Fetch(pages, cells):
+                    assert len(set(pages)) == len(pages)
+                    self.pages |= {page: dict(self.cells[cell]) for page, cell in zip(pages, cells, strict=True)}
+
+    def _put(self, place, value):
+        if isinstance(place, int):
+            assert 0 <= place < self.limits.snapshots
+            self.places[place] = value
+        else:
+            assert max(place) < self.limits.host_snapshots * self.limits.snapshot_cells
+            assert not any(set(job.cells) & set(place) for job in self.jobs)
+            self.cells |= dict.fromkeys(place, value)
 
     def _run(self, plan, row, slot, late):
         size, start, end = self.limits.page_size, slot.length, slot.length + row.count - plan.verify
@@ -78,17 +142,20 @@ class FakeRunner:
         assert len(slot.drafts) >= plan.verify and (not plan.verify or end - start == 1)
         self.computed += end - start
 
-        def cell(position):
+        def page(position):
             """Whatever runs past the pages goes to a spare one."""
-            return (slot.pages[position // size], position % size) if position < len(slot.pages) * size else None
+            return self.pages[slot.pages[position // size] if position < len(slot.pages) * size else -1]
 
         run = slot.tokens[:end] + slot.drafts[: plan.verify]
         for position in range(start, len(run) + max(plan.draft - 1, 0)):  # drafting writes ahead
-            self.cells[cell(position)] = run[position] if position < len(run) else 0
-        history = [self.cells[cell(position)] for position in range(len(run))]
+            page(position)[position % size] = run[position] if position < len(run) else 0
+        history = [page(position)[position % size] for position in range(len(run))]
+        first = end - 1
         assert slot.state == zlib.crc32(bytes(run[:start])), "the state is that of other tokens"
         tokens = [next_token(history[:end])] if row.sample else []
         while tokens and not late and end < len(run) and run[end] == tokens[-1]:
+            if slot.ends(run, first) or slot.ends(run, end):
+                break
             end += 1
             tokens.append(next_token(history[:end]))
         slot.length, slot.state = end, zlib.crc32(bytes(run[:end]))

@@ -38,6 +38,14 @@ class Rig:
         self.plans, self.masks, self.results = [], [], deque()
         self.updates, self.times = defaultdict(list), defaultdict(list)
 
+    def restart(self):
+        """Start again with nothing but the files that are whole."""
+        disk, limits = self.runner.disk, self.scheduler.limits
+        self.scheduler, self.runner = Scheduler(limits, lambda: self.now, self._connect), FakeRunner(limits)
+        self.plans, self.results, self.runner.disk = [], deque(), disk
+        self.scheduler.load_entries([[entry for entry, _ in disk.values()]])
+        return self
+
     def add(self, *requests):
         for request in requests:
             self.scheduler.add(request)
@@ -73,13 +81,17 @@ class Rig:
             self.times[update.id].append(self.now)
         self.feed()
 
+    def file(self, index=0, ok=True):
+        self.scheduler.record_file(self.runner.file(index, ok))
+        self.feed()
+
     def drain(self):
-        while self.results or self.scheduler.computing:
+        while self.results or self.scheduler.computing or self.runner.jobs:
             assert len(self.plans) < 20_000, "livelock"
-            self.step() if self.results else self.wait()
+            self.step() if self.results else self.file() if self.runner.jobs else self.wait()
         load = self.scheduler.load
         assert self.scheduler.idle
-        assert (load.running, load.waiting, load.pages_used) == (0, 0, 0)
+        assert (load.running, load.waiting, load.pages_used, load.unwritten) == (0, 0, 0, 0)
         return self
 
     def answer(self, request):

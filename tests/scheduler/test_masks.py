@@ -61,7 +61,12 @@ def test_masks_that_are_late_at_random_change_no_answer_even_with_evictions(stag
     for seed in range(25):
         rng = random.Random(seed)
         rig = Rig(
-            pages=12, stages=stages, drafts=drafts, snapshots=2, lag=lambda _, rng=rng: rng.choice([0, 0.001, 0.01])
+            pages=12,
+            stages=stages,
+            drafts=drafts,
+            snapshots=2,
+            host_snapshots=seed,
+            lag=lambda _, rng=rng: rng.choice([0, 0.001, 0.01]),
         )
         requests = [
             request(id, rng.randint(1, 12), rng.randint(1, 20), grammar=rng.choice([None, bytes([id]), bytes([id])]))
@@ -70,6 +75,6 @@ def test_masks_that_are_late_at_random_change_no_answer_even_with_evictions(stag
         rig.add(*requests).drain()
         assert [rig.answer(each) for each in requests] == [alone(each) for each in requests]
         assert all(spy.closed for spy in rig.spies.values())
-        redraws += sum(plan.rows[0].count == 0 for plan in rig.plans)
+        redraws += sum(plan.rows[0].count == 0 for plan in rig.plans if plan.rows)
         evictions += rig.scheduler.load.evictions
     assert redraws > 100 and evictions > 10

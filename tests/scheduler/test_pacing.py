@@ -13,6 +13,8 @@ from tests.scheduler.rig import Rig, request
 class Instant:
     """Answers without reading the context, for tests of the scheduler's own work."""
 
+    jobs = ()
+
     def execute(self, plan):
         return StepResult(plan.step, [RowResult([1] * row.sample, drafts=[2] * plan.draft) for row in plan.rows])
 

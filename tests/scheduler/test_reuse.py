@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from flashover.wire.copies import Spill
 from flashover.wire.requests import Request
-from flashover.wire.steps import Spill
 from tests.scheduler.fake_runner import VOCABULARY, alone
 from tests.scheduler.rig import Rig
 
@@ -33,7 +33,7 @@ def one_by_one(rig, *requests):
 def test_the_same_prompt_again_and_then_with_its_answer_and_more():
     first = Request(0, text(0, 50), 6)
     longer = Request(2, first.prompt + alone(first)[0] + text(1, 9), 6)
-    assert one_by_one(rig_with(), first, Request(1, first.prompt, 6), longer) == [0, 49, 49]
+    assert one_by_one(rig_with(), first, Request(1, first.prompt, 6), longer) == [0, 49, 55]
 
 
 def test_each_turn_hits_although_the_thinking_is_dropped():
@@ -94,13 +94,13 @@ def test_users_do_not_share_a_message_that_ends_in_the_system_prompt_s_last_page
 def test_old_snapshots_spill_to_the_host_and_the_least_recently_used_goes():
     rig, prompts = rig_with(snapshots=1, host_snapshots=2), [text(seed, 20) for seed in range(4)]
     order = 0, 1, 2, 0, 3, 0, 2, 1
-    cached = one_by_one(rig, *(Request(id, prompts[which], 2) for id, which in enumerate(order)))
+    cached = one_by_one(rig, *(Request(id, prompts[which], 1) for id, which in enumerate(order)))
     assert cached == [0, 0, 0, 19, 0, 19, 19, 0]
-    assert any(isinstance(copy, Spill) for plan in rig.plans for copy in plan.copies)
+    assert any(isinstance(copy, Spill) for plan in rig.plans for copy in plan.after)
 
 
 def test_running_sequences_take_the_pages_of_snapshots():
-    rig, small = rig_with(pages=12, max_model_len=48), text(0, 20)
+    rig, small = rig_with(pages=12, max_model_len=48, host_snapshots=0), text(0, 20)
     assert one_by_one(rig, Request(0, small, 2), Request(1, text(1, 44), 4), Request(2, small, 2)) == [0, 0, 0]
     assert (rig.scheduler.load.evictions, rig.scheduler.load.pages_cached) == (0, 5)
 

@@ -109,7 +109,7 @@ def test_an_abort_frees_memory_with_steps_still_in_flight():
     assert rig.scheduler.load == Load(running=1, waiting=1, pages_used=3, reading=True)
     for id in 0, 1, 0, 77:
         rig.scheduler.remove(id)
-    assert rig.scheduler.load == Load()
+    assert rig.scheduler.load == Load(reading=True)
     rig.add(following).drain()
     assert list(rig.updates) == [2]
     assert rig.answer(following) == alone(following)
@@ -144,17 +144,21 @@ def run_random_traffic(seed, stages, features):
     slots, page_size, context = rng.randint(1, 6), rng.choice([1, 2, 4, 8]), rng.randint(2, 60)
     pages = -(-context // page_size) + rng.choice([0, 0, 1, 3, 10])
     more = {"drafts": rng.choice([0, 1, 4]), "snapshots": rng.randint(0, 2), "host_snapshots": rng.randint(0, 5)}
+    more |= {"snapshot_cells": rng.randint(1, 4), "step_cells": rng.choice([1, 99]), "lends_pages": rng.random() < 0.5}
+    more["host_snapshots"] *= rng.choice([1, 1, 8])
+    more["disk_cells"] = rng.choice([0, 12, 200]) * (more["host_snapshots"] > 1)
     step_tokens = slots + rng.choice([0, 1, 5, 40])
     rig = Rig(slots, pages, page_size, context, step_tokens, stages=stages, **(more if features else {}))
-    requests, aborted = [], set()
+    rig.cost = lambda plan: 0.3
+    requests, aborted, loads = [], set(), []
     for _ in range(300):
         action = rng.random()
         if action < 0.1:
             length = rng.randint(1, max(1, (context - 1) // rng.choice([1, 4])))
             prompt = [POISON if rng.random() < 0.005 else rng.randrange(VOCABULARY) for _ in range(length)]
             if requests and rng.random() < 0.7:
-                earlier = rng.choice(requests[-4:])
-                start = (earlier.prompt + alone(earlier)[0])[: rng.randint(length // 2, length)]
+                earlier = rng.choice(requests[-rng.choice([4, 30]) :])
+                start = (earlier.prompt + alone(earlier)[0])[: rng.choice([rng.randint(length // 2, length), length])]
                 prompt[: len(start)] = start
             stops = frozenset(rng.sample(range(VOCABULARY), rng.choice([0, 0, 3])))
             count, scored = rng.randint(1, context - length), rng.random() < 0.3
@@ -167,6 +171,12 @@ def run_random_traffic(seed, stages, features):
             aborted.add(id := rng.choice(requests).id)
             rig.scheduler.remove(id)
             rig.feed()
+        elif action < 0.135 and more["disk_cells"] and features:
+            aborted |= {each.id for each in requests if not any(update.finish for update in rig.updates[each.id])}
+            loads.append(rig.scheduler.load)
+            rig.restart()
+        elif action < 0.4 and rig.runner.jobs:
+            rig.file(rng.randrange(len(rig.runner.jobs)), ok=rng.random() < 0.95)
         elif rig.results:
             rig.step()
     rig.drain()
@@ -180,15 +190,21 @@ def run_random_traffic(seed, stages, features):
         scores = [entry for update in rig.updates[each.id] for entry in update.prompt_scores]
         ends = range(2, len(each.prompt) + 1) if each.score_prompt and tokens else ()
         assert scores == [score(each.prompt[:end]) for end in ends]
-    return rig.scheduler.load
+    return [*loads, rig.scheduler.load]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first_seed, stages", [(0, 1), (100, 1), (200, 1), (300, 2), (400, 3), (500, 5)])
 @pytest.mark.parametrize("features", [False, True], ids=["plain", "with drafts and snapshots"])
 def test_every_request_gets_the_answer_it_would_get_alone(first_seed, stages, features):
-    loads = [run_random_traffic(seed, stages, features) for seed in range(first_seed, first_seed + 100)]
+    loads = [
+        load for seed in range(first_seed, first_seed + 100) for load in run_random_traffic(seed, stages, features)
+    ]
     assert sum(load.evictions for load in loads) > 100
     if features:
         assert sum(load.cached_tokens for load in loads) > 1000
+        assert (
+            min(sum(getattr(load, name) for load in loads) for name in ("parked", "fetched_tokens", "loaded_tokens"))
+            > 50
+        )
         assert 1000 < sum(load.accepted for load in loads) < sum(load.drafted for load in loads)

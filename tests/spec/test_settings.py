@@ -12,7 +12,14 @@ from flashover.spec.settings import NodeSettings, ServerSettings, Settings, decl
 from flashover_operator.api import spec
 
 DOCS = Path(__file__).parents[2] / "docs"
-SET_BY_THE_OPERATOR = {"model", "device", "cache_dir", "tensor_parallel_size", "pipeline_parallel_size"}
+SET_BY_THE_OPERATOR = {
+    "model",
+    "device",
+    "cache_dir",
+    "prefix_cache_dir",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+}
 SET_BY_THE_OPERATOR |= {"revision", "download_dir"}  # its jobs fetch the files
 
 

@@ -287,6 +287,12 @@ spec:
                     maxLength: 24
                     pattern: ^[0-9]{1,15}(\.[0-9]{1,3})?([KMGT]i|[kMGT])?$
                     type: string
+                  prefixCacheSize:
+                    maxLength: 24
+                    pattern: ^[0-9]{1,15}(\.[0-9]{1,3})?([KMGT]i|[kMGT])?$
+                    type: string
+                    description: Keep up to this much of what users wrote on the cache volume, so that their prefixes outlive
+                      a restart.
                   speculativeTokens:
                     maximum: 7
                     minimum: 0

@@ -67,6 +67,33 @@ class Flow:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Agents:
+    turns: int
+    reused: float  # of the prompt tokens that an earlier request had read or written
+    of_the_card: float  # the keys of all their last prompts, over those that the card holds
+    fetched_tokens: int  # from host memory
+    wait: float  # the median, for a first token
+    long_wait: float  # the 95th percentile
+    longest_gap: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class FromHost:
+    wait: float  # for the turn's first token
+    reading: float  # the same, when its history was new
+    longest_gap: float  # in a stream beside such turns
+    gap_in_prefill: float  # the same, beside a new history
+
+
+@dataclass(frozen=True)
+class FromDisk:
+    wait: float  # for the turn's first token
+    size: int
+    plain: float  # to read as many bytes and do nothing with them
+
+
 @dataclass
 class Results:
     """The tables are by the workloads' keys."""
@@ -80,6 +107,9 @@ class Results:
     breakdowns: dict[str, Breakdown] = field(default_factory=dict)
     flows: dict[str, Flow] = field(default_factory=dict)
     turn: float | None = None
+    agents: Agents | None = None
+    from_host: FromHost | None = None
+    from_disk: FromDisk | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     imposed: Imposed = NOTHING_IMPOSED
@@ -90,7 +120,7 @@ class Results:
 
     @property
     def measured(self) -> bool:
-        return bool(self.figures or self.flows or self.turn)
+        return bool(self.figures or self.flows or self.turn or self.agents or self.from_host or self.from_disk)
 
     @property
     def conditions(self) -> list[str]:

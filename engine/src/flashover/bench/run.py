@@ -9,13 +9,14 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
-from flashover.bench import rates, waits
+from flashover.bench import rates, reuse, waits
 from flashover.bench.results import Hardware, Results
 from flashover.bench.workloads import Workload
 from flashover.checkpoint.opening import open_checkpoint
 from flashover.launch.engine import Engine
 from flashover.spec.errors import FlashoverError, SettingsError
 from flashover.spec.settings import Settings
+from flashover.spec.units import gib
 from flashover.wire.startup import NOTHING_IMPOSED, Imposed
 from flashover.wire.steps import Limits
 
@@ -52,18 +53,29 @@ class Benchmark:
                 self._pending[workload] = workload.engines(census, results.settings)
             except SettingsError as error:
                 results.left_out[workload.key] = str(error)
+        restarts = {each: self._pending.pop(each)[0] for each in list(self._pending) if each.key == "resume-disk"}
         while self._pending:
             settings = self._pending[min(self._pending, key=lambda workload: workload.modest)][0]
             if engine := self._start(settings):
                 with engine:
                     self._use(engine, settings, breakdown)
+        for workload, settings in restarts.items():
+            with self._attempt(workload.key):
+                results.from_disk = reuse.measure_from_disk(self._surveyed, settings, workload)
         if results.measured:
             self._save(results)
+
+    def _engine(self, settings: Settings) -> Engine:
+        return _ImposingEngine(self.results.imposed, **asdict(settings), hf_overrides=self.results.hf_overrides)
+
+    def _surveyed(self, settings: Settings) -> Engine:
+        self._survey(engine := self._engine(settings))
+        return engine
 
     def _start(self, settings: Settings) -> Engine | None:
         results = self.results
         try:
-            return _ImposingEngine(results.imposed, **asdict(settings), hf_overrides=results.hf_overrides)
+            return self._engine(settings)
         except FlashoverError as error:
             too_large = isinstance(error, SettingsError) and settings != replace(results.settings, speculative_tokens=0)
             if not too_large and not results.measured:
@@ -90,7 +102,7 @@ class Benchmark:
                 with self._attempt(f"{workload.key}, by kernel"):
                     results.breakdowns[workload.key] = rates.break_down(engine, workload)
 
-    def _measure(self, engine: Engine, workload: Workload) -> None:
+    def _survey(self, engine: Engine) -> Hardware:
         results = self.results
         if results.hardware is None:
             report = engine._report(ceilings=True)
@@ -98,12 +110,20 @@ class Benchmark:
                 report.device, report.dtype, report.copy_bandwidth, report.product_rate, report.link_bandwidth
             )
             results.versions |= report.versions
-        if workload.kind == "flow":
+        return results.hardware
+
+    def _measure(self, engine: Engine, workload: Workload) -> None:
+        results, hardware = self.results, self._survey(engine)
+        if workload.kind == "agents":
+            results.agents = reuse.measure_agents(engine, workload)
+        elif workload.kind == "resume":
+            results.from_host = reuse.measure_from_host(engine, workload)
+        elif workload.kind == "flow":
             results.flows[workload.key] = waits.measure_flow(engine, workload)
         elif workload.kind == "turn":
             results.turn = waits.measure_turn(engine, workload)
         else:
-            results.figures[workload.key] = figure = rates.measure(engine, workload, results.settings, results.hardware)
+            results.figures[workload.key] = figure = rates.measure(engine, workload, results.settings, hardware)
             log.info("%s: %.0f %s, %.0f%% of the roofline", workload.key, figure.rate, figure.unit, 100 * figure.share)
 
     @contextmanager
@@ -128,5 +148,6 @@ class Benchmark:
 def _too_small(limits: Limits) -> str:
     return (
         f"It does not fit the engine's {limits.slots} sequences of {limits.max_model_len:,} tokens, with keys for "
-        f"{limits.pages * limits.page_size:,} and {limits.snapshots + limits.host_snapshots} snapshots."
+        f"{limits.pages * limits.page_size:,}, and "
+        f"{gib(limits.host_snapshots * limits.snapshot_cells * limits.cell_bytes)} of host memory for prefixes."
     )

@@ -15,36 +15,37 @@ from flashover.spec.errors import EngineError
 from flashover.wire.requests import Request
 from flashover.wire.steps import Sampling
 
-_OPENING = 5  # tokens with which a chat's prompt opens the answer
+OPENING = 5  # tokens with which a chat's prompt opens the answer
 
 
-@dataclass
-class _Stream:
+@dataclass(eq=False)
+class Stream:
     sent: float
     updates: list[float] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
     cached: int = 0
     open: bool = True
 
 
-class _Watch:
+class Watch:
     """Sends random prompts, and notes when each update arrives."""
 
     def __init__(self, engine: Engine, seed: str) -> None:
         self._client, self._vocabulary = engine._frontend.client, engine.limits.vocabulary
         self._random, self._events = random.Random(seed), SimpleQueue[tuple[float, Event]]()
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, Stream] = {}
 
     def text(self, length: int) -> list[int]:
         return self._random.choices(range(self._vocabulary), k=length)
 
-    def send(self, prompt: list[int], answer: int, boundaries: tuple[int, ...] = ()) -> _Stream:
+    def send(self, prompt: list[int], answer: int, boundaries: tuple[int, ...] = ()) -> Stream:
         sampling = Sampling(temperature=1.0, top_k=20, top_p=0.95, seed=len(self._streams))
         request = Request(next(self._client.ids), prompt, answer, sampling, boundaries=list(boundaries))
-        self._streams[request.id] = stream = _Stream(time.perf_counter())
+        self._streams[request.id] = stream = Stream(time.perf_counter())
         self._client.submit([request], lambda event: self._events.put((time.perf_counter(), event)))
         return stream
 
-    def receive(self) -> None:
+    def receive(self) -> Stream:
         moment, update = self._events.get()
         if isinstance(update, EngineError):
             raise update
@@ -53,8 +54,10 @@ class _Watch:
         stream = self._streams[update.id]
         stream.updates.append(moment)
         stream.cached, stream.open = stream.cached + update.cached, not update.finish
+        stream.tokens += update.tokens
+        return stream
 
-    def finish(self, stream: _Stream) -> _Stream:
+    def finish(self, stream: Stream) -> Stream:
         while stream.open:
             self.receive()
         return stream
@@ -65,10 +68,10 @@ class _Watch:
 
 def measure_flow(engine: Engine, workload: Workload) -> Flow:
     """Those that the engine cannot hold yet are sent as others end, so that no wait for memory counts as prefill."""
-    watch, at_once = _Watch(engine, workload.key), workload.at_once(engine.limits)
+    watch, at_once = Watch(engine, workload.key), workload.at_once(engine.limits)
     alone = watch.finish(watch.send(watch.text(workload.prompt), 1))
     prompts = [watch.text(workload.prompt) for _ in range(workload.sequences)]
-    onlookers, streams = list[_Stream](), list[_Stream]()
+    onlookers, streams = list[Stream](), list[Stream]()
     while prompts or any(stream.open for stream in streams):
         if not onlookers or not onlookers[-1].open:
             onlookers.append(watch.send(watch.text(16), min(ONLOOKER, engine.limits.max_model_len) - 16))
@@ -91,10 +94,10 @@ def measure_flow(engine: Engine, workload: Workload) -> Flow:
 
 def measure_turn(engine: Engine, workload: Workload) -> float:
     """Return the median seconds to the first token of a few turns, each of which adds to the one before."""
-    watch, waits = _Watch(engine, "turns"), []
+    watch, waits = Watch(engine, "turns"), []
     messages = watch.text(workload.prompt)
     for turn in range(TURNS + 1):
-        stream = watch.finish(watch.send(messages + watch.text(_OPENING), 1, (len(messages),)))
+        stream = watch.finish(watch.send(messages + watch.text(OPENING), 1, (len(messages),)))
         if turn and stream.cached != len(messages) - TURN:
             raise EngineError("A turn did not reuse its history. Leave prefix caching on, with memory for snapshots.")
         waits.append(stream.updates[0] - stream.sent)

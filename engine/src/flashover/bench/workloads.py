@@ -12,6 +12,9 @@ from flashover.wire.steps import Limits
 
 TURN, TURNS = 200, 3  # the tokens that a turn adds, and the turns that are timed
 ONLOOKER = 4096  # tokens of the stream that runs beside a flow
+SYSTEM_SHARE = 20 / 64  # of an agent's last prompt
+
+WAITS = "flow", "turn", "agents", "resume"  # the kinds that give no rate
 
 _K, _ANSWER = 1024, 384
 _SMALL_STEP = 2048  # tokens; the workspace that this saves holds a batch's keys
@@ -21,7 +24,7 @@ _SMALL_STEP = 2048  # tokens; the workspace that this saves holds a batch's keys
 class Workload:
     key: str
     title: str
-    kind: Literal["decode", "http", "round", "prefill", "flow", "turn"]
+    kind: Literal["decode", "http", "round", "prefill", "flow", "turn", "agents", "resume"]
     sequences: int
     prompt: int
     answer: int = _ANSWER
@@ -46,12 +49,19 @@ class Workload:
         room = limits.pages - ceil(ONLOOKER / limits.page_size)
         return max(0, min(self.sequences, limits.slots - 1, room // (ceil(self.length / limits.page_size) + 1)))
 
+    def in_rotation(self, limits: Limits) -> int:
+        """How many conversations must take turns for each to have left the card when its turn comes."""
+        return 1 + ceil(limits.pages * limits.page_size / self.prompt)
+
     def fits(self, limits: Limits) -> bool:
         if self.length > limits.max_model_len or (self.kind == "round") != (limits.drafts > 0):
             return False
         if self.kind == "flow":
             return self.at_once(limits) > 0
-        if self.kind == "turn":
+        if self.kind == "resume":
+            cells = self.in_rotation(limits) * (ceil(self.length / limits.page_size) + 2 * limits.snapshot_cells)
+            return self.at_once(limits) > 0 and cells <= limits.host_snapshots * limits.snapshot_cells
+        if self.kind in ("turn", "agents"):
             return limits.snapshots + limits.host_snapshots > 0
         return self.sequences <= limits.slots and self.sequences * ceil(self.length / limits.page_size) <= limits.pages
 
@@ -65,7 +75,10 @@ class Workload:
                 raise SettingsError("It needs a checkpoint with an MTP layer, and speculation left on.")
             return [replace(settings, speculative_tokens=settings.speculative_tokens or DEFAULT_DRAFTS)]
         usual = replace(settings, speculative_tokens=0)
-        if self.kind in ("flow", "turn"):
+        if self.kind == "resume":  # cards with room for more than the host has are given less
+            length, sequences = settings.max_model_len or self.length, settings.max_num_seqs or 2
+            return list(dict.fromkeys((usual, replace(usual, max_model_len=length, max_num_seqs=sequences))))
+        if self.kind in WAITS:
             return [usual]
         own = replace(usual, max_num_seqs=settings.max_num_seqs or self.sequences)
         if self.sequences > (own.max_num_seqs or 0):
@@ -97,8 +110,11 @@ WORKLOADS = (
     Workload("flow-4x64k", "4 x 64K", "flow", 4, 64 * _K, 320),
     Workload("flow-8x16k", "8 x 16K", "flow", 8, 16 * _K, 320),
     Workload("turn", f"A turn that adds {TURN} tokens to a history of 64K", "turn", 1, 64 * _K, (TURNS + 1) * TURN),
+    Workload("agents", "16 agents that grow from 20K to 64K", "agents", 16, 64 * _K, 64),
+    Workload("resume-host", "The next turn of a history of 64K in host memory", "resume", 1, 64 * _K, 3 * TURN),
+    Workload("resume-disk", "The next turn of a history of 64K on disk", "resume", 1, 64 * _K, 3 * TURN),
 )
-_ON_REQUEST = {"prefill-32k", "prefill-256k"}  # the second takes longer than all the others together
+_ON_REQUEST = {"prefill-32k", "prefill-256k", "agents", "resume-host", "resume-disk"}  # most of them take long
 
 
 def choose(only: str | None) -> list[Workload]:
@@ -109,7 +125,7 @@ def choose(only: str | None) -> list[Workload]:
     chosen = set()
     for name in (word.strip().lower() for word in only.split(",")):
         found = {workload for workload in WORKLOADS if workload.key == name} | {
-            workload for workload in usual if workload.kind == name
+            workload for workload in (WORKLOADS if name == "resume" else usual) if workload.kind == name
         }
         if not found:
             keys = ", ".join(workload.key for workload in WORKLOADS)

@@ -26,3 +26,10 @@ def fingerprint(checkpoint: Checkpoint) -> str:
             for start in range(header, header + size, stride):
                 digest.update(folder.read(name, start, min(stride, _SAMPLED // _PIECES // len(files))))
     return digest.hexdigest()[:16]
+
+
+def last_changes(checkpoint: Checkpoint) -> list[int]:
+    """When each file of weights was written. On one host, this tells apart what differs only between the samples."""
+    if checkpoint.folder is None or checkpoint.inventory is None:
+        return []
+    return [(checkpoint.folder / name).stat().st_mtime_ns for name in sorted(checkpoint.inventory.files)]

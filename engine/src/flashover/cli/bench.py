@@ -43,7 +43,7 @@ def bench(
     """Measure speed beside the roofline, gaps in streams, and speculation's cost. synthetic:nvfp4 needs no download."""
     chosen = workloads.choose(only)
     _check_files(json_file, chart_file)
-    if chart_file and all(workload.kind in ("flow", "turn") for workload in chosen):
+    if chart_file and all(workload.kind in workloads.WAITS for workload in chosen):
         raise SettingsError("--chart draws rates, and --only names none. Add one, such as decode-1k.")
 
     def save(results: Results) -> None:
@@ -113,7 +113,8 @@ def _describe(results: Results) -> Iterator[str | Table]:
     if results.flows:
         yield from ("", _flows(results))
     if results.turn:
-        yield f"{_title('turn')} starts answering after {results.turn * 1e3:,.0f} ms."
+        yield f"{_title('turn')} starts answering after {_ms(results.turn)}."
+    yield from _reuse(results)
     for key, breakdown in results.breakdowns.items():
         yield from ("", f"{results.figures[key].title}: the mean of {breakdown.steps} traced", kernel_table(breakdown))
     yield from _by_reason(results.left_out, "left out")
@@ -156,6 +157,30 @@ def _flows(results: Results) -> Table:
         figures = f"{flow.longest_gap * 1e3:,.0f}", f"{flow.prefill:,.0f}", f"{flow.prefill / flow.prefill_alone:.0%}"
         table.add_row(_title(key), str(flow.at_once), *figures, f"{flow.seconds:.1f}")
     return table
+
+
+def _reuse(results: Results) -> Iterator[str]:
+    if agents := results.agents:
+        yield (
+            f"{_title('agents')}, {agents.of_the_card:.1f} times what the card holds, reused {agents.reused:.2%} of "
+            f"the reusable tokens in {agents.turns} turns and {agents.seconds:.0f} s. Half of the turns started "
+            f"answering within {_ms(agents.wait)}, and the longest gap was {_ms(agents.longest_gap)}."
+        )
+    if host := results.from_host:
+        yield (
+            f"{_title('resume-host')} starts answering after {_ms(host.wait)}, against {_ms(host.reading)} for reading "
+            f"it. A stream's longest gap is {_ms(host.longest_gap)} beside such turns, and {_ms(host.gap_in_prefill)} "
+            "beside the reading."
+        )
+    if disk := results.from_disk:
+        yield (
+            f"{_title('resume-disk')} starts answering after {_ms(disk.wait)}. That is {disk.plain / disk.wait:.0%} of "
+            f"the speed of a plain reading of its {disk.size / 1e9:.2f} GB, which takes {_ms(disk.plain)}."
+        )
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms"
 
 
 def _by_reason(reasons: dict[str, str], verdict: str) -> Iterator[str]:

@@ -20,6 +20,7 @@ def terms(checkpoint: Checkpoint, settings: Settings, nodes: NodeSettings, gpu: 
         "checkpoint fingerprint": fingerprint(checkpoint),
         "kind of device": "GPU" if gpu else "CPU",
         "--nnodes": str(nodes.nnodes),
+        "--prefix-cache-dir": "unset" if settings.prefix_cache_dir is None else "set",
     } | {as_flag(name): "unset" if value is None else str(value) for name, value in flags.items()}
 
 

@@ -59,6 +59,8 @@ class Engine:
         draft_vocabulary: int | None = None,
         enable_prefix_caching: bool = True,
         snapshot_host_memory: int | str | None = None,
+        prefix_cache_dir: str | os.PathLike[str] | None = None,
+        prefix_cache_size: int | str | None = None,
         kernels: str = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         revision: str | None = None,

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
@@ -31,6 +31,8 @@ from flashover.wire.startup import NOTHING_IMPOSED, Assign, Failure, Imposed, Pr
 from flashover.wire.steps import Masks, StepPlan
 
 log = logging.getLogger("flashover")
+
+_LAST_WRITES = 5.0  # seconds that a shutdown waits for prefixes to reach the disk
 
 
 class Leader:
@@ -89,6 +91,10 @@ class Leader:
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        deadline = time.monotonic() + _LAST_WRITES
+        with suppress(KeyboardInterrupt):  # whoever is in a hurry loses only those prefixes
+            while self.client.load.unwritten and self.client.failure is None and time.monotonic() < deadline:
+                time.sleep(0.02)
         self._closing.set()
         if self._watcher.is_alive():
             self._watcher.join()

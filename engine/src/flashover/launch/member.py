@@ -12,6 +12,7 @@ from flashover.launch.progress import finish_boot, show_progress
 from flashover.server.status import Status
 from flashover.spec.errors import EngineError, FlashoverError, blame
 from flashover.spec.settings import NodeSettings, Settings
+from flashover.wire.copies import Filed
 from flashover.wire.health import Advance, Effort, Fetches
 from flashover.wire.link import Drain, FromRunner, Join, MemberLink, RankDevices, Secret, Serving, Stop, Welcome
 from flashover.wire.reports import Report, ReportRequest
@@ -91,7 +92,7 @@ class Member:
         match message:
             case StepPlan() | Masks() | ReportRequest():
                 node.tell_runners(message)
-            case StepResult() | Report() | Ready():
+            case StepResult() | Report() | Ready() | Filed():
                 node.link.send(FromRunner(message))
             case Effort() | Advance() | Fetches() | Write() if self._ranks:
                 node.link.send(message)

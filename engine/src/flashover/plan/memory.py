@@ -15,7 +15,7 @@ from flashover.spec.config import ModelConfig
 from flashover.spec.formats import item_size
 
 _BLOCKS_IN_A_PAGE = 16
-_LIBRARIES = 448 << 20  # kernel binaries, cuBLAS and the allocator's rounding
+_LIBRARIES = 448 << 20  # kernel binaries, cuBLAS, `sizes.PAGE_BUFFER` and the allocator's rounding
 _NCCL = 384 << 20
 _GRAPHS, _GRAPHS_A_LAYER = 128 << 20, 4 << 20
 
@@ -111,7 +111,7 @@ class RankFootprint:
 
     @cached_property
     def snapshot(self) -> int:
-        return sizes.snapshot_bytes(self.config, self.itemsize, self.drafts)
+        return sizes.state_bytes(self.config, self.itemsize, self.drafts) + self.page
 
     @cached_property
     def page(self) -> int:

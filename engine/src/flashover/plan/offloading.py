@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 
-from flashover.plan import experts, roofline, tiers
+from flashover.plan import experts, roofline, snapshots, tiers
 from flashover.plan.capacity import MOST_SLOTS, MOST_SNAPSHOTS, largest_page, least_capacity
 from flashover.plan.memory import RankFootprint
 from flashover.plan.types import Capacity, ExpertSplit, Plan, RankDevice
@@ -93,7 +93,7 @@ def give_homes(
     A node that cannot pin even those leaves the rest in the files.
     """
     stages, census = list(plan.stages), footprints[0].census
-    for node in dict.fromkeys(rank_device.node for rank_device in rank_devices):
+    for node, snapshot in snapshots.node_bytes(plan, footprints, rank_devices).items():
         own = {
             index: (footprint, footprint.experts)
             for index, footprint in enumerate(footprints)
@@ -110,7 +110,7 @@ def give_homes(
             tables = tiers.table_bytes(census, rank_devices, plan, node, settings)
             if settings.ple_host_memory is not None:  # what a flag gives to others comes first
                 room, tables = room - tables, 0
-            room = max(0, room - settings.enable_prefix_caching * (settings.snapshot_host_memory or 0))
+            room = max(0, room - snapshots.before_experts(snapshot, settings))
             allowed = min(2 * needed, room - tables if room - tables >= needed else room)
         else:
             allowed = min(asked, sum(rows[index] * each.held for index, (each, _) in own.items()))

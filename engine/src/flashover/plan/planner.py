@@ -280,7 +280,7 @@ def _finish(
     found = offloading.give_homes(Plan(tuple(stages), capacity, {}), footprints, rank_devices, settings)
     set_aside = snapshots.set_aside(found, footprints, rank_devices, settings)
     found = replace(found, tables=tiers.split_tables(census, rank_devices, found, settings, spare, set_aside))
-    capacity = replace(capacity, host_snapshots=snapshots.on_host(found, footprints, rank_devices, settings))
+    capacity = snapshots.with_room(found, footprints, rank_devices, settings)
     passes = (
         speed.pass_seconds(replace(own, experts=stage.experts), rank_devices[stage.ranks[0]], capacity)
         for own, stage in zip(footprints, found.stages, strict=True)

@@ -8,6 +8,7 @@ from flashover.spec.shapes import expert_shapes
 
 SCORES_AT_ONCE = 1 << 26  # index scores that a prefill step holds at a time
 WIDENED_AT_ONCE = 3 << 24  # 8-bit weights that a large product holds in the activations' type; any layer's matrix fits
+PAGE_BUFFER = 32 << 20  # bytes through which pages pass between the card and the host
 
 
 def ring_length(reach: int, drafts: int = 0) -> int:
@@ -100,7 +101,7 @@ def memory_bytes(config: ModelConfig) -> int:
     return config.mixers.count("deltanet") * config.deltanet.values * config.deltanet.key_width * 4
 
 
-def snapshot_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
+def state_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
     """All that a sequence keeps outside its pages, and that its tokens alone cannot give back."""
     delta, attention = config.deltanet, config.attention
     rings = (
@@ -112,12 +113,17 @@ def snapshot_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
     return memory_bytes(config) + rings * itemsize + last_streams
 
 
+def cell_bytes(snapshot: int, page: int, cells: int) -> int:
+    """A cell of host memory holds a page, and so many of them hold a snapshot."""
+    return ceil(max(page, snapshot / cells) / 64) * 64
+
+
 def slot_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
     history = 4 * config.positions
     sampling = 32 * config.vocabulary  # the tokens seen, their biases and masks, and both lanes' float32 logits
     heads = config.mixers.count("deltanet") * config.deltanet.value_heads
     corrections = 4 * (drafts + 1) * heads * correction_width(config.deltanet) if drafts else 0
-    return snapshot_bytes(config, itemsize, drafts) + history + sampling + corrections
+    return state_bytes(config, itemsize, drafts) + history + sampling + corrections
 
 
 def workspace_bytes(config: ModelConfig, tokens: int, dtype: str) -> int:

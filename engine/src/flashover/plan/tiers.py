@@ -1,6 +1,6 @@
 """Where the rows of the PLE tables live, and what else a node's host memory must hold.
 
-Host memory goes first to the processes, then to experts, then to a few snapshots, and then to the tables.
+Host memory goes first to the processes, then to experts, then to some conversations, and then to the tables.
 """
 
 from collections.abc import Sequence

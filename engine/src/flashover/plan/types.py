@@ -31,7 +31,11 @@ class Capacity:
     step_tokens: int
     drafts: int = 0  # the most in a round
     snapshots: int = 0  # on the cards
-    host_snapshots: int = 0
+    host_snapshots: int = 0  # the size of the host memory for prefixes, which pages share
+    snapshot_cells: int = 1  # this and the rest are as in `Limits`
+    step_cells: int = 1 << 30
+    disk_cells: int = 0
+    cell_bytes: int = 0
 
 
 @dataclass(frozen=True)

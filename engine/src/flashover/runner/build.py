@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from hashlib import blake2b
+from pathlib import Path
 
 import torch
 
+from flashover.checkpoint.fingerprint import fingerprint, last_changes
 from flashover.checkpoint.opening import Checkpoint
 from flashover.comm.group import Group
 from flashover.comm.world import World
@@ -17,14 +20,18 @@ from flashover.model.stage import Stage
 from flashover.offload.expert_store import ExpertStore
 from flashover.offload.opening import open_tables
 from flashover.offload.pinned import finish_work
+from flashover.plan.snapshots import DISK_SIZE
 from flashover.plan.types import Place, Plan, StagePlan
 from flashover.runner.device import choose_device, device_name
 from flashover.runner.lanes import Lanes, Progress
 from flashover.runner.measure.imposed import Imposer
+from flashover.runner.prefix_files import FORMAT, PrefixFiles
 from flashover.runner.runner import Runner
 from flashover.spec.settings import Settings
+from flashover.spec.units import gib
 from flashover.weights import open_weights
 from flashover.wire.activity import WAITING
+from flashover.wire.copies import Entry
 from flashover.wire.startup import NOTHING_IMPOSED, Imposed
 
 
@@ -35,6 +42,8 @@ class Built:
     summary: list[str]  # sentences for the log
     warm: bool  # the compile cache had everything that this boot needed
     token_seconds: float  # in the warm-up's largest step, and 0 on a CPU
+    files: PrefixFiles | None
+    entries: list[Entry]
 
 
 def build(
@@ -62,6 +71,7 @@ def build(
     runner = Runner(Lanes(stage, plan.capacity, device), world, tables, plan, place.rank, check_sums)
     if imposed != NOTHING_IMPOSED:
         Imposer(runner.lanes, imposed)
+    files, entries = _open_prefixes(settings, checkpoint, plan, place, runner)
 
     token_seconds = _warm_up(runner, progress) if gpu else 0.0
     if runner.lanes.lending:
@@ -76,7 +86,7 @@ def build(
     compiled = f"Kernels: {cache.compiled} compiled, {cache.reused} from the cache" if gpu else ""
     cached = experts.store.describe(experts.size) if experts else ""
     summary = [*_describe(runner), cached, tables.summary, sums_summary, compiled]
-    return Built(runner, cache, list(filter(None, summary)), warm, token_seconds)
+    return Built(runner, cache, list(filter(None, summary)), warm, token_seconds, files, entries)
 
 
 def choose_sums(world: World, hidden: int, dtype: torch.dtype, device: torch.device) -> tuple[str, Callable[[], None]]:
@@ -106,6 +116,34 @@ def _open_experts(
     return ExpertCache(store, kernels)
 
 
+def _open_prefixes(
+    settings: Settings, checkpoint: Checkpoint, plan: Plan, place: Place, runner: Runner
+) -> tuple[PrefixFiles | None, list[Entry]]:
+    """The identity is the same on all of a node's ranks. The tenant is in each entry's own hashes."""
+    if settings.prefix_cache_dir is None:
+        return None, []
+    capacity = plan.capacity
+    identity = (
+        FORMAT,
+        fingerprint(checkpoint),
+        last_changes(checkpoint),
+        runner.device.type,
+        settings.dense_dtype,
+        settings.kv_cache_dtype,
+        [(stage.first_layer, stage.layer_count, len(stage.ranks), stage.dtype) for stage in plan.stages],
+        (capacity.drafts, capacity.page_size, capacity.snapshot_cells, capacity.cell_bytes),
+    )
+    digest = blake2b(repr(identity).encode(), digest_size=16).hexdigest()
+    files = PrefixFiles(
+        Path(settings.prefix_cache_dir).expanduser(), digest, place.rank, runner.snapshots.cells.numpy()
+    )
+    entries = files.scan()
+    if place.card == 0:
+        cells = sum(capacity.snapshot_cells if entry.key else len(entry.links) for entry in entries)
+        files.share_with_strangers(settings.prefix_cache_size or DISK_SIZE, cells / capacity.disk_cells)
+    return files, entries
+
+
 def _warm_up(runner: Runner, progress: Progress) -> float:
     torch.cuda.empty_cache()
     torch._C._host_emptyCache()  # torch 2.10 has no public name for it
@@ -118,10 +156,11 @@ def _warm_up(runner: Runner, progress: Progress) -> float:
 
 def _describe(runner: Runner) -> list[str]:
     limits = runner.limits
+    disk = f", and {gib(limits.disk_cells * limits.cell_bytes)} on disk" * bool(limits.disk_cells)
     return [
         f"{device_name(runner.device)} in {runner.dtype}: up to {limits.slots} sequences of "
         f"{limits.max_model_len:,} tokens, sharing keys for {limits.pages * limits.page_size:,}",
         f"Speculation: {f'up to {limits.drafts} drafts a round' if limits.drafts else 'off'}",
-        f"Prefix reuse: {limits.snapshots} snapshot{'s' * (limits.snapshots != 1)} on the device and "
-        f"{limits.host_snapshots} in host memory",
+        f"Prefix reuse: {limits.snapshots} snapshot{'s' * (limits.snapshots != 1)} on the device, "
+        f"{gib(limits.host_snapshots * limits.snapshot_cells * limits.cell_bytes)} in host memory{disk}",
     ]

@@ -164,12 +164,17 @@ class DecodeLane:
         self._slots.advance(rows, batch.positions[last])
 
     def _accept(self, batch: Batch, logits: Tensor, tokens: Tensor) -> Tensor:
-        """Draw at every position as if the drafts before it stood. Return how many of each row's do."""
+        """Draw at every position as if the drafts before it stood. Return how many of each row's do.
+
+        An answer's last token is drawn rather than accepted, and nothing stands after it. The slot's state then goes no
+        further than the answer, even with one more round in flight, and can be cached.
+        """
         (size, width), state = tokens.shape, self._sampler.state
         drafts = self._drafts_of(batch.slots)
         earlier = torch.where(self._places < batch.before[:, None], drafts, -1)
         drawn = self._stage.kernels.sample(logits, batch.slots, batch.positions, state, earlier).view(size, width)
-        accepted = self.agreeing(batch, drawn[:, :-1] == drafts[::width, : width - 1])
+        ends = self._sampler.ends(batch).view(size, width)
+        accepted = self.agreeing(batch, (drawn[:, :-1] == drafts[::width, : width - 1]) > (ends[:, :1] | ends[:, 1:]))
         stands = batch.before.view(size, width) <= accepted[:, None]
         tokens.copy_(torch.where(stands, drawn, REJECTED))
         places = batch.slots.long() * state.seen.shape[1] + drawn.flatten().clamp(min=0)

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
@@ -20,7 +21,9 @@ from flashover.runner import fitness
 from flashover.runner.build import build
 from flashover.runner.device import choose_device, idle_cards, survey
 from flashover.runner.heartbeat import Jobs
-from flashover.wire.channels import Inbox, Outbox
+from flashover.runner.pending import PendingStep
+from flashover.wire.channels import Inbox, Outbox, Role
+from flashover.wire.copies import Filed
 from flashover.wire.reports import ReportRequest
 from flashover.wire.startup import Progress, Ready, Start, Survey
 from flashover.wire.steps import Masks, StepPlan
@@ -34,7 +37,8 @@ _Reply = Struct | Callable[[], Struct]  # a message, or a call that blocks until
 def run(folder: Path, card: int = 0) -> NoReturn:
     inbox, launcher, watcher = Inbox(folder, "runner", card), Outbox(folder, "launcher"), Outbox(folder, "launcher")
     start: Start = inbox.receive()
-    scheduler = Outbox(folder, "launcher" if start.node else "scheduler")  # the launcher relays to node 0
+    peer: Role = "launcher" if start.node else "scheduler"  # the launcher relays to node 0
+    scheduler, of_files = Outbox(folder, peer), Outbox(folder, peer)  # now, since the folder goes once all are ready
     position, found = _survey(start, card, launcher)
     checkpoint = reopen_checkpoint(start.location, start.raw_config)
     while isinstance(assign := inbox.receive(), Start):
@@ -61,7 +65,7 @@ def run(folder: Path, card: int = 0) -> NoReturn:
     if (cache := runner.stage.expert_cache) and (files := cache.store.files):
         jobs.outside_work = lambda: files.pulse
     jobs.finish()
-    scheduler.send(Ready(runner.limits, built.summary, rank, built.warm))
+    scheduler.send(Ready(runner.limits, built.summary, rank, built.warm, built.entries))
     if (
         not built.warm
         and card == 0
@@ -74,6 +78,9 @@ def run(folder: Path, card: int = 0) -> NoReturn:
     Thread(
         target=_send, args=(answers, jobs, scheduler if runner.answers else None), name="sender", daemon=True
     ).start()
+    filed: SimpleQueue[Filed] = SimpleQueue()
+    if built.files:
+        Thread(target=_relay, args=(filed, of_files), name="files", daemon=True).start()
     postponed: deque[Struct] = deque()
 
     def masks() -> Masks:
@@ -81,11 +88,18 @@ def run(folder: Path, card: int = 0) -> NoReturn:
             postponed.append(message)
         return message
 
+    def finish(step: StepPlan, pending: PendingStep) -> Struct:
+        result = pending.result()
+        for order in step.files:  # only now do the cells hold what the step has copied
+            assert built.files is not None
+            built.files.begin(order, filed.put)
+        return result
+
     while True:
         message = postponed.popleft() if postponed else inbox.receive()
         if isinstance(message, StepPlan):
             jobs.begin(sum(row.count for row in message.rows), slow=runner.tracer.waiting)
-            answers.put(runner.launch(message, masks).result)
+            answers.put(partial(finish, message, runner.launch(message, masks)))
         elif isinstance(message, ReportRequest):  # and not masks, which only the last stage needs
             jobs.begin(runner.limits.step_tokens)  # a report may time large products
             answers.put(runner.report(message.ceilings, message.trace))
@@ -102,6 +116,11 @@ def _survey(start: Start, card: int, launcher: Outbox) -> tuple[int, RankDevice]
     found = replace(survey(device), node=start.node)
     launcher.send(Survey(card, found, cards))
     return position, found
+
+
+def _relay(filed: SimpleQueue[Filed], scheduler: Outbox) -> NoReturn:
+    while True:
+        scheduler.send(filed.get())
 
 
 def _send(answers: SimpleQueue[_Reply], jobs: Jobs, scheduler: Outbox | None) -> NoReturn:

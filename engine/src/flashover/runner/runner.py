@@ -12,8 +12,9 @@ from flashover.runner.measure.routing import Tally
 from flashover.runner.measure.tracer import Tracer
 from flashover.runner.pending import PendingStep
 from flashover.runner.snapshots import Snapshots
+from flashover.wire.copies import Save
 from flashover.wire.reports import Report, Trace
-from flashover.wire.steps import Admission, Limits, Masks, StepPlan
+from flashover.wire.steps import Admission, Limits, Masks, Row, StepPlan
 
 
 class Runner:
@@ -37,6 +38,12 @@ class Runner:
             capacity.host_snapshots,
             self.stage.config.vocabulary,
             plan.pass_seconds,
+            capacity.snapshot_cells,
+            capacity.step_cells,
+            capacity.disk_cells,
+            capacity.cell_bytes,
+            plan.stages[-1].ranks[-1] + 1,
+            any(stage.experts and stage.experts.borrows for stage in plan.stages),
         )
         self.answers = rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
         by_slot = self.stage.slot_state() + ([lanes.decode.last] if self.stage.drafter else [])
@@ -49,13 +56,16 @@ class Runner:
     def launch(self, step: StepPlan, masks: Callable[[], Masks] = lambda: Masks({})) -> PendingStep:
         """The last stage calls `masks` if the step has any, once the forward pass is queued."""
         tokens = sum(row.count for row in step.rows)
-        decoding = all(row.count == step.verify + 1 and row.sample for row in step.rows)
+        decoding = tokens > 0 and all(row.count == step.verify + 1 and row.sample for row in step.rows)
         self.tracer.before_step(decoding, tokens)
         self.tables.check()
         self._check_sums()
-        lending = self.lanes.lending if tokens else None
+        lending = self.lanes.lending if tokens or not step.rows else None
         if lending:
             lending.hold_pages(step.pages_held)
+        if not self.stage.last:  # a slot that is saved must have taken in its last round
+            self.lanes.decode.settle([Row(x.slot, 0, kept=x.kept) for x in step.before if isinstance(x, Save)])
+        self.snapshots.copy(step.before)
         for admission in step.admissions:
             self._admit(admission)
         self.lanes.slots.add_pages(step.rows)
@@ -69,20 +79,20 @@ class Runner:
 
         alternatives = [self.lanes.sampler.alternatives[row.slot] for row in step.rows]
         pending = PendingStep(step, alternatives) if self.stage.last else PendingStep(StepPlan(step.step, []), [])
-        with lending.step(0 if decoding else tokens) if lending else nullcontext(False) as on_card:
+        room = lending.step(0 if decoding else tokens) if lending else nullcontext(False)
+        with self.snapshots.copying(step.beside), room as on_card:
             if decoding:
                 self._decode(step, pending, constrain, on_card)
             elif tokens:
                 self._prefill(step, pending, constrain, on_card)
-            elif self.stage.last:
+            elif self.stage.last and step.rows:
                 constrain()
                 pending.add_tokens(*self.lanes.decode.redraw([row.slot for row in step.rows]))
         if tokens and self._tally:
             self._tally.add_step(decoding, tokens)
         if step.draft and self.stage.last:
             pending.add_drafts(self.lanes.decode.draft([row.slot for row in step.rows if row.sample], step.draft))
-        for order in step.copies:
-            self.snapshots.copy(order)
+        self.snapshots.copy(step.after)
         return pending.close(self.device)
 
     def report(self, ceilings: bool = False, trace: Trace | None = None) -> Report:
@@ -95,7 +105,6 @@ class Runner:
         self.tables.prefetch(admission.tokens[resume.length if resume else 0 :])
         self.lanes.sampler.admit(admission, self.lanes.slots.admit(slot, admission.tokens, resume))
         if resume:
-            self.snapshots.restore(slot, resume)
             self.lanes.decode.redo_last_entries([slot])
 
     def _prefill(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None], on_card: bool) -> None:

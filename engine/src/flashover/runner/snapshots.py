@@ -1,43 +1,115 @@
-"""Saved slots, on the device and in host memory, and copies of pages."""
+"""Saved slots and pages, on the device and in host memory. No copy waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flashover.offload.pinned import HostMemory, map_bytes
+from flashover.plan.sizes import PAGE_BUFFER, cell_bytes
 from flashover.plan.types import Capacity
-from flashover.wire.steps import Resume, Save, Spill
+from flashover.runner.slots import upload
+from flashover.wire.copies import Copy, Fetch, Restore, Save, Spill, Store
 
 
 class Snapshots:
-    """A snapshot is one row of each state tensor, end to end. No copy waits for the device."""
+    """A page is its row of each paged tensor, end to end. A snapshot is a slot's rows, and then its last page."""
 
     def __init__(self, by_slot: list[Tensor], by_page: list[Tensor], capacity: Capacity) -> None:
         self._by_slot = [_bytes(tensor, capacity.slots) for tensor in by_slot]
         self._by_page = [_bytes(tensor, capacity.pages) for tensor in by_page]
-        self._sizes = [tensor.shape[1] for tensor in self._by_slot]
-        self.size, device = sum(self._sizes), by_slot[0].device
-        self._host = HostMemory(map_bytes(capacity.host_snapshots * self.size), device)
+        self._device = device = by_slot[0].device
+        self.widths = [tensor.shape[1] for tensor in self._by_slot + self._by_page]
+        self.size, page = sum(self.widths), sum(self.widths[len(by_slot) :])
+        self._places = torch.empty(capacity.snapshots, self.size, dtype=torch.uint8, device=device)
+
+        count = capacity.host_snapshots * capacity.snapshot_cells
+        cell = cell_bytes(self.size, page, capacity.snapshot_cells)
+        self._host = HostMemory(map_bytes(count * cell), device)
+        if device.type == "cuda":
+            self._host.data.zero_()  # on all cores, which the driver would do on one
         self._host.pin()
-        on_device = torch.empty(capacity.snapshots, self.size, dtype=torch.uint8, device=device)
-        self._places = [*on_device, *self._host.data.view(capacity.host_snapshots, self.size)]
+        self.cells = self._host.data.view(count, cell)
 
-    def copy(self, order: Save | Spill) -> None:
-        if isinstance(order, Spill):
-            self._places[order.place].copy_(self._places[order.source], non_blocking=True)
-        else:
-            _copy(self._places[order.place].split(self._sizes), [tensor[order.slot] for tensor in self._by_slot])
+        # The link is fast only for large copies, so pages are gathered in a buffer. They move there as 8-byte words.
+        rows = min(count, capacity.pages, max(1, PAGE_BUFFER // cell))
+        self._buffer = torch.zeros(rows, cell, dtype=torch.uint8, device=device)
+        self._words = [tensor.view(torch.int64) for tensor in self._by_page]
+        self._columns = (
+            self._buffer.view(torch.int64)[:, : page // 8].split([x.shape[1] for x in self._words], 1) if page else ()
+        )
+        self._side = torch.cuda.Stream() if device.type == "cuda" else None
 
-    def restore(self, slot: int, resume: Resume) -> None:
-        _copy([tensor[slot] for tensor in self._by_slot], self._places[resume.place].split(self._sizes))
-        if self._by_page:
-            _copy(*([tensor[page] for tensor in self._by_page] for page in (resume.pages[-1], resume.copy_of)))
+    def copy(self, orders: Sequence[Copy]) -> None:
+        for order in orders:
+            match order:
+                case Save(slot, page, place):
+                    _copy(self._room(place), self._state(slot, page))
+                case Restore(slot, page, place):
+                    _copy(self._state(slot, page), self._room(place))
+                case Spill(place, cells):
+                    _copy(self._room(cells), self._room(place))
+                case Store() | Fetch() if self._words:
+                    self._move_pages(order)
+
+    @contextmanager
+    def copying(self, orders: Sequence[Copy]) -> Iterator[None]:
+        """Make these copies beside the block's work. What follows the block waits for both."""
+        side = self._side if orders else None
+        if side:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side) if side else nullcontext():
+            self.copy(orders)
+        yield
+        if side:
+            torch.cuda.current_stream().wait_stream(side)
+
+    def _move_pages(self, order: Store | Fetch) -> None:
+        most, numbers = len(self._buffer), upload(order.pages, self._device, np.int64)
+        for first in range(0, len(numbers), most):
+            pages, cells = numbers[first : first + most], self._spans(order.cells[first : first + most])
+            buffer = [self._buffer[: len(pages)].view(-1)]
+            columns = self._columns if len(pages) == most else [column[: len(pages)] for column in self._columns]
+            if isinstance(order, Fetch):
+                _copy(buffer, cells)
+                for words, column in zip(self._words, columns, strict=True):
+                    words.index_copy_(0, pages, column)
+            else:
+                for words, column in zip(self._words, columns, strict=True):
+                    column.copy_(words.index_select(0, pages))
+                _copy(cells, buffer)
+
+    def _state(self, slot: int, page: int) -> list[Tensor]:
+        return [tensor[slot] for tensor in self._by_slot] + [tensor[page] for tensor in self._by_page]
+
+    def _room(self, place: int | list[int]) -> list[Tensor]:
+        return [self._places[place]] if isinstance(place, int) else self._spans(place)
+
+    def _spans(self, cells: list[int]) -> list[Tensor]:
+        """The cells' bytes, with neighbours joined."""
+        starts = [0, *(at for at in range(1, len(cells)) if cells[at] != cells[at - 1] + 1), len(cells)]
+        return [self.cells[cells[start] : cells[stop - 1] + 1].view(-1) for start, stop in pairwise(starts)]
 
 
 def _bytes(tensor: Tensor, rows: int) -> Tensor:
     return tensor.view(rows, -1).view(torch.uint8)
 
 
-def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Each list stands for its tensors' bytes, end to end. Whatever the longer has beyond the other is left out."""
+    ends = [np.cumsum([len(tensor) for tensor in each]) for each in (targets, sources)]
+    cuts = np.union1d(*ends)
+    cuts = cuts[cuts <= min(ends[0][-1], ends[1][-1])]
+    torch._foreach_copy_(_cut(targets, ends[0], cuts), _cut(sources, ends[1], cuts), non_blocking=True)
+
+
+def _cut(tensors: list[Tensor], ends: np.ndarray, cuts: np.ndarray) -> list[Tensor]:
+    pieces, starts, ends_list = [], [0, *cuts.tolist()], ends.tolist()
+    for index, (start, stop) in zip(ends.searchsorted(cuts).tolist(), pairwise(starts), strict=True):
+        size = tensors[index].shape[0]
+        offset = start - ends_list[index] + size
+        pieces.append(tensors[index] if stop - start == size else tensors[index][offset : offset + stop - start])
+    return pieces

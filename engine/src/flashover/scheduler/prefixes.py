@@ -1,129 +1,244 @@
 """Prefix reuse. DeltaNet's state cannot be rewound, so a prefix is reusable only where a snapshot was taken.
 
-A snapshot keeps the pages before it. New ones go to the cards, older ones spill to host memory, and the one that was
-least recently used is dropped first.
+This decides where snapshots are taken and what each piece is worth. A use counts later for a run than for those after
+it, so the tree shrinks from its leaves.
 """
 
-from array import array
-from bisect import bisect_left
-from dataclasses import dataclass
-from hashlib import blake2b
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import takewhile
 
-from flashover.scheduler.pool import Pool
-from flashover.wire.requests import Request
-from flashover.wire.steps import Limits, Save, Spill
+from flashover.scheduler.disk import Disk
+from flashover.scheduler.hashes import HashedPrompt
+from flashover.scheduler.tiers import Tiers
+from flashover.scheduler.tree import Piece, Run, Snapshot, Tree
+from flashover.wire.copies import Entry, Filed, Point, Restore, Save
+from flashover.wire.steps import Limits
 
 _LONG_HISTORY = 16  # pages before a prompt's last message that earn a snapshot, in case only that message changes
-
-
-class HashedPrompt:
-    """A prompt, with a hash of the salt and the tokens before each page. Prompts then compare in constant time.
-
-    Whatever reaches past the part that is common to all users also has the user's name in its hash.
-    """
-
-    def __init__(self, request: Request, page_size: int) -> None:
-        self.tokens, self._page_size, self._common = request.prompt, page_size, request.common
-        self._user = blake2b(request.user.encode(), digest_size=16).digest() if request.user else b""
-        self.links = [blake2b(request.salt.encode(), digest_size=16).digest()]
-        for end in range(page_size, len(self.tokens) + 1, page_size):
-            page = array("i", self.tokens[end - page_size : end])
-            self.links.append(blake2b(self.links[-1] + self._owner(end) + page.tobytes(), digest_size=16).digest())
-
-    def key(self, length: int) -> tuple[bytes, list[int]]:
-        """What stands for the first `length` tokens."""
-        link = self.links[length // self._page_size] + self._owner(length)
-        return link, self.tokens[length - length % self._page_size : length]
-
-    def _owner(self, length: int) -> bytes:
-        return self._user if length > self._common else b""
-
-    def shared_with(self, links: list[bytes]) -> int:
-        """The tokens in the whole pages that both begin with."""
-        both = range(1, min(len(links), len(self.links)))
-        return bisect_left(both, True, key=lambda page: links[page] != self.links[page]) * self._page_size
+_LONGEST_RUN = 32  # pages
+_EARLIER = 3  # of the snapshots on a sequence's way, how many of the nearest its use keeps fresh, beside the first
+_IDLE = 2.0  # seconds after which a run gives its pages to experts, if other sequences are running
 
 
 @dataclass(eq=False)
-class Snapshot:
-    length: int
-    key: tuple[bytes, list[int]]
-    links: list[bytes]
-    pages: list[int]
-    place: int
+class Claim:
+    """A sequence's part in the cache. Its first pages are those of its runs, and the rest are its own."""
+
+    source: Snapshot | None = None  # that it first resumed from, until its prompt has gone past that
+    made: list[Snapshot] = field(default_factory=list)
+    touched: list[Snapshot] = field(default_factory=list)  # all that it resumed from or made
+
+    hit: Snapshot | None = None  # until that is restored. This and the rest mean something only while the claim is open
+    runs: list[Run] = field(default_factory=list)
+    earlier: list[Snapshot] = field(default_factory=list)
+    shared: int = 0  # pages in its runs
+    promised: int = 0  # all its pages, even while some are not on the card yet
+    pages: list[int] = field(default_factory=list)
 
 
 class Prefixes:
-    def __init__(self, limits: Limits, pages: Pool) -> None:
-        self._pages, self._page_size, self._on_cards = pages, limits.page_size, limits.snapshots
-        self._size = limits.snapshots + limits.host_snapshots
-        self._free = set(range(self._size))
-        self.snapshots: dict[Snapshot, None] = {}  # least recently used first
+    def __init__(self, limits: Limits, clock: Callable[[], float]) -> None:
+        self._limits, self._clock = limits, clock
+        self.enabled = limits.snapshots + limits.host_snapshots > 0
+        self.tree = Tree()
+        self.tiers = Tiers(limits, self.tree)
+        self.disk = Disk(limits, self.tree, self.tiers)
+        self.promised = 0  # pages, to all claims
+        self.fetched_tokens = self.loaded_tokens = 0
+        self._uses = 0
+        self._unstored: dict[Run, None] = {}  # that should get a copy on the host
+        self._idle_since: dict[Run, float] = {}  # on a card that has experts to keep instead
 
-    @property
-    def enabled(self) -> bool:
-        return self._size > 0
+    def load(self, found: list[list[Entry]]) -> None:
+        """Take in what each rank has on disk."""
+        for snapshot in self.disk.load(found):
+            self._use(list(snapshot.path())[::-1], [*snapshot.earlier, snapshot])
+        self.tiers.free_disk(0)
 
-    def find(self, prompt: HashedPrompt) -> Snapshot | None:
-        """The longest that leaves a token to run."""
-        shorter = (each for each in self.snapshots if each.length < len(prompt.tokens))
-        matches = (each for each in shorter if prompt.key(each.length) == each.key)
-        return max(matches, key=lambda each: each.length, default=None)
-
-    def touch(self, snapshot: Snapshot) -> None:
-        self.snapshots[snapshot] = self.snapshots.pop(snapshot)
+    def record(self, filed: Filed) -> None:
+        if isinstance(piece := self.disk.record(filed), Run):
+            self.loaded_tokens += piece.size * self._limits.page_size
 
     def save_points(self, prompt: HashedPrompt, boundaries: list[int], start: int) -> list[int]:
         """Where a prefill from `start` should take snapshots, in rising order. Each costs a step, so they are few.
 
-        The last is where the next turn parts from this one: before the answer's opening, since clients may drop its
-        thinking. The others are the end of the system prompt, the start of the last message, and the point where
-        this prompt parts from a cached one.
+        The last is where the next turn parts from this one if the client drops the thinking: before the answer's
+        opening. The others are the end of the system prompt, the start of the last message, and the point where this
+        prompt parts from a cached one.
         """
-        size, last = self._page_size, len(prompt.tokens) - 1
+        size, last = self._limits.page_size, prompt.length - 1
         inner = [boundary for boundary in boundaries if size <= boundary <= last]
         end, save_points = inner[-1] if inner else last, []
-        branch = max((prompt.shared_with(each.links) for each in self.snapshots), default=0)
+        branch = self.tree.known_pages(prompt) * size
         wishes = [(at, size) for at in (*inner[:1], branch)] + [(at, _LONG_HISTORY * size) for at in inner[-2:-1]]
         for at, least_gain in sorted(wishes):
             if start + least_gain <= at < end:
                 save_points.append(start := at)
         return [*save_points, end] if end > start and end >= size else save_points
 
+    def cost(self, hit: Snapshot | None, pages: int) -> int:
+        """How many more pages are promised once a claim for so many is open. Whoever uses a run uses all before it."""
+        if hit is None:
+            return pages
+        unused = sum(run.size for run in takewhile(lambda run: not run.users, hit.path()))
+        return pages - (hit.length - 1) // self._limits.page_size + unused
+
+    def open(self, claim: Claim, hit: Snapshot | None, pages: int) -> None:
+        self.promised += self.cost(hit, pages)
+        claim.hit, claim.promised, claim.pages = hit, pages, []
+        claim.runs, claim.earlier = (list(hit.path())[::-1], [*hit.earlier, hit]) if hit else ([], [])
+        claim.shared = sum(run.size for run in claim.runs)
+        for run in claim.runs:
+            run.users += 1
+            self._idle_since.pop(run, None)
+        if hit:
+            hit.users, hit.superseded = hit.users + 1, False
+            claim.source = claim.source if claim.touched else hit
+            claim.touched.append(hit)
+        self._use(claim.runs, claim.earlier)
+
+    def bring(self, claim: Claim) -> bool:
+        """Move what an open claim needs towards the card. Return whether all is there."""
+        tiers = self.tiers
+        for run in claim.runs:
+            if not run.card and run.host:
+                tiers.fetch(run)
+                self.fetched_tokens += len(run.card) * self._limits.page_size
+        # The snapshot is last, so that it never waits in cells that the runs need.
+        unread = [piece for piece in (*claim.runs, claim.hit) if piece and not piece.card and not piece.host]
+        for piece in unread:
+            if not self.disk.read(piece):
+                break
+        on_card = not unread and all(run.card for run in claim.runs)
+        return on_card and tiers.free_pages(claim.promised - claim.shared)
+
+    def start(self, claim: Claim, slot: int) -> None:
+        """Give a claim that has been brought its pages, and its slot the snapshot's state."""
+        claim.pages = [page for run in claim.runs for page in run.card]
+        claim.pages += self.tiers.pages.take(claim.promised - claim.shared)
+        if hit := claim.hit:
+            self.tiers.copies.append(Restore(slot, claim.pages[claim.shared], _place(hit)))
+            hit.superseded = hit.point == "parked"
+            self._let_go_of_hit(claim)
+
+    def grow(self, claim: Claim, pages: int) -> list[int]:
+        self.tiers.free_pages(pages)
+        self.promised, claim.promised = self.promised + pages, claim.promised + pages
+        claim.pages += (taken := self.tiers.pages.take(pages))
+        return taken
+
     def save(
-        self, prompt: HashedPrompt, length: int, slot: int, pages: list[int]
-    ) -> tuple[Snapshot, list[Save | Spill]]:
-        """Return the snapshot of a slot that has just reached `length`, and the copies that make it."""
-        key = prompt.key(length)
-        if twin := next((each for each in self.snapshots if each.length == length and each.key == key), None):
-            return twin, []
-        if not self._free:
-            self.drop(next(iter(self.snapshots)))
-        self._free.remove(place := min(self._free))
-        copies: list[Save | Spill] = []
-        if place >= self._on_cards > 0:
-            oldest = next(each for each in self.snapshots if each.place < self._on_cards)
-            copies.append(Spill(oldest.place, place))
-            oldest.place, place = place, oldest.place
-        links = prompt.links[: length // self._page_size + 1]
-        snapshot = Snapshot(length, key, links, pages[: -(-length // self._page_size)], place)
-        self._pages.keep(snapshot.pages)
-        self.snapshots[snapshot] = None
-        return snapshot, [*copies, Save(slot, place)]
+        self, claim: Claim, prompt: HashedPrompt, length: int, point: Point, slot: int, kept: int = 0
+    ) -> Snapshot | None:
+        """Take a snapshot of a slot that has reached `length`, unless it is worth less than all that it would evict."""
+        size, key = self._limits.page_size, prompt.key(length)
+        if point not in ("answer", "parked"):
+            self._supersede(claim, point)
+        earlier = [each for each in claim.earlier if not each.gone and not each.superseded]
+        claim.earlier = earlier = earlier[:1] + earlier[1:][-_EARLIER:]
+        if not (snapshot := self.tree.snapshots.get(key)):
+            links, cells = [prompt.links[length // size]], self._limits.snapshot_cells
+            snapshot = Snapshot(links=links, size=cells, length=length, key=key, point=point, earlier=earlier)
+            self._use(claim.runs, earlier)
+            self._stamp(snapshot)
+            if not self.tiers.place(snapshot):
+                return None
+            self._share_pages(claim, prompt, (length - 1) // size)
+            snapshot.parent, snapshot.turn = claim.runs[-1] if claim.runs else None, claim.made
+            self.tree.add(snapshot)
+            self.tiers.copies.append(Save(slot, claim.pages[claim.shared], _place(snapshot), kept))
+            claim.made.append(snapshot)
+        elif point != "parked":
+            snapshot.superseded, snapshot.point = False, point if snapshot.point == "parked" else snapshot.point
+        if point != "parked":
+            self.disk.want(snapshot)
+        claim.touched.append(snapshot)
+        claim.earlier = [*earlier, snapshot]
+        self._use(claim.runs, claim.earlier)
+        return snapshot
 
-    def drop(self, snapshot: Snapshot) -> None:
-        if snapshot in self.snapshots:
-            del self.snapshots[snapshot]
-            self._pages.drop(snapshot.pages)
-            self._free.add(snapshot.place)
+    def close(self, claim: Claim) -> None:
+        self._let_go_of_hit(claim)
+        self.tiers.pages.give_back(claim.pages[claim.shared :])
+        self.promised -= claim.promised - claim.shared
+        for run in reversed(claim.runs):
+            run.users -= 1
+            self.promised -= 0 if run.users else run.size
+            if run.card and not run.users:
+                if self._limits.lends_pages:
+                    self._idle_since[run] = self._clock()
+                if self.tiers.roomy and not run.host:
+                    self._unstored[run] = None
+        self._use(claim.runs, claim.earlier)
+        self.tiers.prune(claim.runs[-1] if claim.runs else None)
+        claim.runs, claim.earlier, claim.pages = [], [], []
 
-    def take_pages(self, count: int) -> list[int]:
-        """Any page that no sequence uses can be had, at the cost of the snapshots that keep it."""
-        while self._pages.free < count:
-            self.drop(next(each for each in self.snapshots if self._pages.unused(each.pages)))
-        return self._pages.take(count)
+    def make_way_for_experts(self) -> None:
+        """Call this only while sequences run. A lone conversation would gain nothing, and wait for its pages."""
+        while self._idle_since:
+            run, since = next(iter(self._idle_since.items()))
+            if since + _IDLE > self._clock() or (run.card and not run.host and self.tiers.allowance <= 0):
+                break
+            del self._idle_since[run]
+            if run.card and self.tiers.store_if_spare(run):
+                self.tiers.leave_card(run)
 
-    def audit(self) -> None:
-        places = sorted([*self._free, *(each.place for each in self.snapshots)])
-        if places != list(range(self._size)):
-            raise AssertionError(f"The {self._size:,} places for snapshots are not each free or held, once only.")
+    def store_ahead(self) -> None:
+        """Copy idle runs to the host, so that whoever needs their pages does not wait for that."""
+        while self._unstored and self.tiers.allowance > 0:
+            if (run := self._unstored.popitem()[0]).card:
+                self.tiers.store(run)
+
+    def audit(self, claims: list[Claim]) -> None:
+        self.disk.audit([page for claim in claims for page in claim.pages[claim.shared :]])
+        runs = {run for claim in claims for run in claim.runs}
+        if self.promised != sum(run.size for run in runs) + sum(claim.promised - claim.shared for claim in claims):
+            raise AssertionError("The pages that are promised are not those that sequences claim.")
+
+    def _share_pages(self, claim: Claim, prompt: HashedPrompt, pages: int) -> None:
+        """Make runs of the claim's own pages, up to so many. None is larger than a snapshot."""
+        while (first := claim.shared) < pages:
+            claim.shared = stop = min(pages, first + min(_LONGEST_RUN, self._limits.snapshot_cells))
+            parent, links = claim.runs[-1] if claim.runs else None, prompt.links[first + 1 : stop + 1]
+            claim.runs.append(Run(parent=parent, links=links, size=len(links), card=claim.pages[first:stop], users=1))
+            self.tree.add(claim.runs[-1])
+
+    def _supersede(self, claim: Claim, point: Point) -> None:
+        """A prompt has gone past the snapshot that it resumed from, so that turn is over.
+
+        What stays is the system prompt, any point that several prompts have gone on from, and a history that is being
+        given another question.
+        """
+        source, claim.source = claim.source, None
+        if source is None or source.gone:
+            return
+        source.followers += 1
+        if source.point == "system" or source.followers > 1:
+            return
+        for each in source.turn or [source]:
+            asked_again = each.point == "inner" and each.followers and point != "inner"
+            if each.point != "system" and each.followers < 2 and not asked_again and not each.gone:
+                each.superseded = True
+                self.tiers.note(each)
+
+    def _let_go_of_hit(self, claim: Claim) -> None:
+        if hit := claim.hit:
+            hit.users, claim.hit = hit.users - 1, None
+            self.tiers.note(hit)
+
+    def _use(self, runs: list[Run], snapshots: list[Snapshot]) -> None:
+        for piece in *reversed(runs), *reversed(snapshots):
+            if not piece.gone and not piece.superseded:
+                self._stamp(piece)
+                self.tiers.note(piece)
+
+    def _stamp(self, piece: Piece) -> None:
+        """An answer's snapshot saves only the answer's tokens, and many clients never use it. It starts half aged."""
+        self._uses += 1
+        answer = isinstance(piece, Snapshot) and piece.point == "answer"
+        piece.used = (self._uses + self.tiers.horizon) / 2 if answer else self._uses
+
+
+def _place(snapshot: Snapshot) -> int | list[int]:
+    return snapshot.card[0] if snapshot.card else snapshot.host

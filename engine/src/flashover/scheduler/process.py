@@ -11,6 +11,7 @@ from msgspec import Struct
 from flashover.scheduler.scheduler import Scheduler
 from flashover.spec.errors import EngineError
 from flashover.wire.channels import Inbox, Outbox
+from flashover.wire.copies import Filed
 from flashover.wire.reports import Report, ReportRequest
 from flashover.wire.requests import Abort, Submit, Update, Updates
 from flashover.wire.startup import Assign, Ready
@@ -33,6 +34,7 @@ def run(folder: Path) -> NoReturn:
     tell_runners(assign)
     ranks: list[Ready] = sorted((inbox.receive() for _ in assign.nodes), key=lambda ready: ready.rank)
     scheduler = Scheduler(ranks[0].limits)
+    scheduler.load_entries([ready.entries for ready in ranks])
     sentences = dict.fromkeys(sentence for ready in ranks for sentence in ready.summary)
     launcher.send(Ready(scheduler.limits, list(sentences), warm=all(ready.warm for ready in ranks)))
 
@@ -43,6 +45,8 @@ def run(folder: Path) -> NoReturn:
         match message:
             case StepResult():
                 updates += scheduler.record(message)
+            case Filed():
+                scheduler.record_file(message)
             case Submit(requests):
                 for request in requests:
                     scheduler.add(request)

@@ -9,13 +9,15 @@ for each stage.
 
 A grammar's masks follow their step's plan, and are computed while its forward pass runs. The step does not wait for one
 that is late. That sequence sits out until its mask has come, and then draws from the logits that were kept for it.
+
+Cached prefixes move beside a step's rows, and in a step of their own if there are no rows.
 """
 
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, inf
 
 from msgspec.structs import replace
 
@@ -25,6 +27,7 @@ from flashover.scheduler.pace import Pace
 from flashover.scheduler.residents import Residents
 from flashover.scheduler.sequence import Sequence
 from flashover.scheduler.steering import Steered, must_steer
+from flashover.wire.copies import Copy, Entry, Fetch, Filed, Restore, Save, Store
 from flashover.wire.requests import Load, Request, Update
 from flashover.wire.steps import Limits, Masks, RowResult, StepPlan, StepResult
 
@@ -50,7 +53,8 @@ class Scheduler:
         connect: Callable[[bytes, frozenset[int]], Matcher] = Matcher,
     ) -> None:
         self.limits, self._clock, self._connect = limits, clock, connect
-        self._residents, self._pace = Residents(limits), Pace(limits)
+        self._residents, self._pace = Residents(limits, clock), Pace(limits)
+        self._prefixes, self._tiers = self._residents.prefixes, self._residents.prefixes.tiers
         self._depths = depths(limits.slots, limits.step_tokens, limits.drafts)
         self._open: dict[int, Sequence] = {}  # waiting, running, or with only its last tokens to come
         self._in_flight: deque[_Flight] = deque()
@@ -63,21 +67,26 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._in_flight
+        return not self._open and not self._in_flight and not self._tiers.copies
 
     @property
     def load(self) -> Load:
-        residents = self._residents
-        waiting, pages = len(residents.waiting), residents.pages
+        residents, prefixes, tiers = self._residents, self._prefixes, self._tiers
         return Load(
-            running=len(self._open) - waiting,
-            waiting=waiting,
-            pages_used=pages.used,
-            pages_cached=pages.size - pages.used - pages.free,
-            snapshots=len(residents.prefixes.snapshots),
+            running=len(self._open) - len(residents.waiting),
+            waiting=len(residents.waiting),
+            pages_used=prefixes.promised,
+            pages_cached=min(tiers.idle_pages, self.limits.pages - prefixes.promised),
+            snapshots=len(prefixes.tree.snapshots),
+            host_cells=tiers.cells.size - tiers.cells.free,
+            disk_cells=tiers.disk_cells,
+            unwritten=prefixes.disk.backlog,
             evictions=residents.evictions,
             reading=any(flight.read for flight in self._in_flight),
             read_seconds=self._read_seconds,
+            parked=residents.parked,
+            fetched_tokens=prefixes.fetched_tokens,
+            loaded_tokens=prefixes.loaded_tokens,
             **self._counts,
         )
 
@@ -93,6 +102,13 @@ class Scheduler:
             return None
         patience = self._pace.patience if len(self._open) > 1 else _PATIENCE_ALONE
         return max(0.0, self._waiting_since + patience - self._clock())
+
+    def load_entries(self, found: list[list[Entry]]) -> None:
+        """Take in the prefixes that each rank has on disk."""
+        self._prefixes.load(found)
+
+    def record_file(self, filed: Filed) -> None:
+        self._prefixes.record(filed)
 
     def add(self, request: Request) -> None:
         self._open[request.id] = sequence = Sequence(request, self.limits.page_size)
@@ -143,21 +159,27 @@ class Scheduler:
         self._residents.audit()
 
     def _plan(self) -> StepPlan | None:
-        residents = self._residents
+        residents, tiers = self._residents, self._tiers
+        tiers.allowance = inf
+        residents.evict_leavers()
         decoding = self._choose_decoding()
         budget = self.limits.step_tokens - len(decoding)
         if any(sequence.decoding and sequence.known > len(sequence.request.prompt) for sequence in residents.running):
-            # Only then, so that a request that runs alone is always cut alike.
-            budget = min(budget, self._pace.budget(len(decoding)))
-        before = set(residents.running)
-        admissions = residents.admit(budget) if budget else []
-        prefilling = [sequence for sequence in residents.running if not sequence.decoding or sequence not in before]
+            # Only then, so that a request that runs alone is always cut alike, and waits for no step of copies.
+            budget, tiers.allowance = min(budget, self._pace.budget(len(decoding))), 0
+        admissions = residents.admit(budget) if budget else {}
+        prefilling = [
+            each for each in residents.running if (not each.decoding or each in admissions) and not each.leaving
+        ]
         chunks = _deal(prefilling, budget)
-        if not decoding and not chunks:
+        before, tiers.copies, tiers.allowance = tiers.copies, [], self.limits.step_cells
+        residents.move_prefixes()
+        beside, tiers.copies = tiers.copies, []
+        if not (decoding or chunks or before or beside or tiers.files):
             return None
 
         depth = self._depth(len(decoding))
-        verify = depth if not chunks and all(sequence.drafted >= depth for sequence in decoding) else 0
+        verify = depth if decoding and not chunks and all(sequence.drafted >= depth for sequence in decoding) else 0
         counts = dict.fromkeys(decoding, 1) | chunks
         owners = [(sequence, sequence.length) for sequence in counts]
         rows = [sequence.advance(count, verify) for sequence, count in counts.items()]
@@ -168,16 +190,16 @@ class Scheduler:
                 sequence.matcher = self._matchers[sequence.request.id] = matcher
         read = sum(sequence.note_read(start) for sequence, start in owners)
         self._unmasked = [sequence for sequence in sampling if sequence.matcher]
-        plan = StepPlan(self._steps, rows, admissions, [], verify, draft, bool(self._unmasked), residents.pages.reach)
+        held = max(tiers.pages.reach, _reach(before + beside))
         for sequence in counts:
             sequence.drafted = draft
-            if sequence.save_points[:1] == [sequence.length]:
-                snapshot, copies = residents.prefixes.save(
-                    sequence.prompt, sequence.save_points.pop(0), sequence.slot, sequence.pages
-                )
-                sequence.snapshots.append(snapshot)
-                plan.copies.extend(copies)
+            residents.save_prompt(sequence)
             self._release_if_done(sequence)
+        plan = StepPlan(
+            self._steps, rows, list(admissions.values()), verify, draft, bool(self._unmasked), held, before, beside,
+            tiers.copies, tiers.files,
+        )  # fmt: skip
+        tiers.copies, tiers.files = [], []
         self._in_flight.append(_Flight(owners, bool(decoding), verify, sum(chunks.values()), self._clock(), read))
         self._steps, self._redrew = self._steps + 1, False
         return plan
@@ -206,8 +228,9 @@ class Scheduler:
         return StepPlan(self._steps - 1, [sequence.advance(0) for sequence in ready], draft=draft, masked=True)
 
     def _release_if_done(self, sequence: Sequence) -> None:
-        """Its last row is on its way. One with a grammar keeps its slot, since it may have to draw again."""
-        if sequence.length >= sequence.longest and not sequence.matcher:
+        """Its last row is on its way. It keeps its slot if it may have to draw again, or its answer is to be cached."""
+        keeps = sequence.matcher or self._residents.caches_answer(sequence, sequence.longest)
+        if sequence.length >= sequence.longest and not keeps:
             self._residents.release(sequence)
 
     def _choose_decoding(self) -> list[Sequence]:
@@ -221,7 +244,9 @@ class Scheduler:
             ready = [sequence for sequence in decoding if not sequence.awaited]
             unfilled = stages - sum(flight.decodes for flight in self._in_flight)
             places = min(ceil(len(decoding) / stages), ceil(len(ready) / unfilled)) if unfilled else 0
-        return [sequence for sequence in ready[:places] if sequence in residents.running and residents.grow(sequence)]
+        return [
+            each for each in ready[:places] if each in residents.running and not each.leaving and residents.grow(each)
+        ]
 
     def _depth(self, sequences: int) -> int:
         return next(depth for size, depth in self._depths.items() if size >= sequences)
@@ -253,8 +278,8 @@ class Scheduler:
     def _record_row(self, sequence: Sequence, start: int, verify: int, row: RowResult) -> Update | None:
         request, first = sequence.request, not sequence.generated
         if row.failed:
-            for snapshot in sequence.snapshots:
-                self._residents.prefixes.drop(snapshot)
+            for snapshot in sequence.claim.touched:
+                self._tiers.drop(snapshot)
             if sequence.cached and first:  # the fault may be that of the sequence that made its snapshot
                 self._residents.release(sequence)
                 self._open[request.id] = again = Sequence(request, self.limits.page_size, sequence.matcher, cold=True)
@@ -269,6 +294,8 @@ class Scheduler:
         if self.limits.stages > 1:
             sequence.drawn, sequence.kept = row.tokens[-1:] + row.drafts, len(row.tokens) if verify else 0
         if update.finish:
+            if not row.failed:
+                self._residents.save_answer(sequence)
             self.remove(update.id)
         elif sequence in self._residents.running:
             self._release_if_done(sequence)
@@ -276,6 +303,12 @@ class Scheduler:
 
     def _is_open(self, sequence: Sequence) -> bool:
         return self._open.get(sequence.request.id) is sequence
+
+
+def _reach(copies: list[Copy]) -> int:
+    """Copies may name pages that have been freed since, and those must not go to experts yet."""
+    pages = [each.page for each in copies if isinstance(each, Save | Restore)]
+    return 1 + max(pages + [max(each.pages) for each in copies if isinstance(each, Store | Fetch)], default=-1)
 
 
 def _deal(prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from flashover.scheduler.hashes import HashedPrompt
 from flashover.scheduler.matcher import Matcher
-from flashover.scheduler.prefixes import HashedPrompt, Snapshot
+from flashover.scheduler.prefixes import Claim
 from flashover.scheduler.steering import Steered
+from flashover.scheduler.tree import Snapshot
 from flashover.wire.requests import Finish, Request, Update
 from flashover.wire.steps import Row, RowResult, TokenScore
 
@@ -17,7 +19,7 @@ class Sequence:
     request: Request
     page_size: int
     matcher: Matcher | Steered | None = None
-    cold: bool = False  # it may not resume from a snapshot
+    cold: bool = False  # it may resume from no snapshot but the one that it is parked in
     generated: list[int] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)
     awaited: int = 0  # rows in flight that sample
@@ -25,10 +27,11 @@ class Sequence:
     read: int = 0  # the most of its prompt that has ever been planned
     passed: int = 0  # prompt tokens of the later requests that started while it waited
     cached: int | None = None  # the length that it first started from
-    snapshots: list[Snapshot] = field(default_factory=list)  # those that it resumed from or made
+    claim: Claim = field(default_factory=Claim)
+    parked: Snapshot | None = None  # where it stood when it was evicted
 
     slot: int = -1  # this and the rest mean something only while the sequence runs
-    pages: list[int] = field(default_factory=list)
+    leaving: bool = False  # it is evicted once its rows in flight have ended
     new_pages: list[int] = field(default_factory=list)  # those that no row has named yet
     length: int = 0  # of the slot, once the steps in flight have run
     save_points: list[int] = field(default_factory=list)  # rising lengths at which to take snapshots

@@ -77,6 +77,9 @@ class Metrics(Collector):
             return
         load, fetches, use = self._frontend.client.load, status.fetches, status.experts
         yield from for_the_picker(load, self._frontend.limits)
+        held = {"pinned": load.host_cells, "file": load.disk_cells}
+        sizes = {tier: cells * self._frontend.limits.cell_bytes for tier, cells in held.items()}
+        yield _by_label("prefix_cache_bytes", "Cached prefixes in host memory and on disk.", "tier", sizes)
         gauges = {
             "requests_running": ("Sequences on the device.", load.running),
             "requests_waiting": ("Sequences that wait for memory.", load.waiting),
@@ -89,9 +92,12 @@ class Metrics(Collector):
             "prompt_tokens": ("Prompt tokens read, or found in the cache.", load.read_tokens + load.cached_tokens),
             "prompt_tokens_computed": ("Prompt tokens read, counted as each step ends.", load.read_tokens),
             "generation_tokens": ("Tokens generated.", self.generated),
-            "evictions": ("Sequences evicted, to be recomputed.", load.evictions),
+            "evictions": ("Sequences that had to give up their pages.", load.evictions),
+            "evictions_parked": ("Those whose state was saved, to go on from.", load.parked),
             "prefix_cache_queries": ("Prompt tokens looked up in the cache.", load.prompt_tokens),
             "prefix_cache_hits": ("Prompt tokens found there.", load.cached_tokens),
+            "prefix_cache_fetched_tokens": ("Tokens whose keys came from host memory.", load.fetched_tokens),
+            "prefix_cache_loaded_tokens": ("Those that first came from the disk.", load.loaded_tokens),
             "draft_rounds": ("Rows that verified drafts.", load.rounds),
             "draft_tokens": ("Tokens drafted.", load.drafted),
             "draft_tokens_accepted": ("Drafted tokens that were kept.", load.accepted),

@@ -115,6 +115,13 @@ class Settings:
     )
     enable_prefix_caching: bool = _setting(True, Switch(), "Reuse the work on a prompt's beginning.")
     snapshot_host_memory: int | None = _setting(None, Bytes(0), "Host memory for prefix reuse, on each node.")
+    prefix_cache_dir: str | None = _setting(
+        None,
+        Text("a folder's path"),
+        "Keep prefixes here too, across restarts. It stores what users wrote.",
+        local=True,
+    )
+    prefix_cache_size: int | None = _setting(None, Bytes(1), "The most that this folder holds. Left out, 64Gi.")
     kernels: str = _setting("auto", Choice(KERNEL_SETS), "auto, or v100 to run the V100's kernels on a newer card.")
     cache_dir: str | None = _setting(None, Text("a folder's path"), "Where compiled kernels are kept.", local=True)
     dense_dtype: str = _setting("auto", _STORAGE, "auto, or int8 to round the dense weights as they load.")
@@ -138,6 +145,10 @@ class Settings:
                 f"({self.max_num_seqs:,}), and a step needs a token for every sequence. "
                 "Raise the first or lower the second."
             )
+        if self.prefix_cache_dir is not None and not self.enable_prefix_caching:
+            raise SettingsError("prefix_cache_dir is set, but enable_prefix_caching is off. Leave one of them out.")
+        if self.prefix_cache_size and self.prefix_cache_dir is None:
+            raise SettingsError("prefix_cache_size limits the prefixes on disk. Set prefix_cache_dir too.")
         counts = {"pipeline_parallel_size": self.pipeline_parallel_size} if self.pipeline_parallel_size else {}
         counts |= {name: len(value) for name, value in vars(self).items() if isinstance(value, tuple)}
         if len(set(counts.values())) > 1:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
+from flashover.wire.copies import Filed
 from flashover.wire.health import Effort, Fetches, Pulse
 from flashover.wire.reports import Report, ReportRequest
 from flashover.wire.requests import Abort, Submit, Updates
@@ -19,7 +20,7 @@ from flashover.wire.steps import Masks, StepPlan, StepResult
 Role = Literal["launcher", "client", "scheduler", "runner", "rendezvous"]
 
 _ORDERS = Assign | StepPlan | Masks | ReportRequest  # these and the answers pass through launchers, between nodes
-_ANSWERS = Ready | StepResult | Report
+_ANSWERS = Ready | StepResult | Report | Filed
 
 MESSAGES: dict[Role, Any] = {
     "launcher": Survey | Write | Progress | Pulse | Effort | Fetches | Failure | _ORDERS | _ANSWERS,

@@ -26,6 +26,7 @@ from flashover.plan.types import RankDevice
 from flashover.spec.errors import EngineError, FlashoverError, SettingsError, blame
 from flashover.spec.settings import NodeSettings
 from flashover.spec.sockets import in_url
+from flashover.wire.copies import Filed
 from flashover.wire.health import INTERVAL, SILENCE, Advance, Effort, Fetches
 from flashover.wire.reports import Report, ReportRequest
 from flashover.wire.startup import Assign, Failure, Progress, Ready, Write, Written
@@ -70,7 +71,7 @@ class RankDevices(Struct, frozen=True, tag=True):
 class FromRunner(Struct, frozen=True, tag=True):
     """From a runner, for the scheduler."""
 
-    message: Ready | StepResult | Report
+    message: Ready | StepResult | Report | Filed
 
 
 class Serving(Struct, frozen=True, tag=True):

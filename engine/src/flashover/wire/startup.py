@@ -12,6 +12,7 @@ from msgspec import Struct
 from flashover.plan.types import Plan, RankDevice
 from flashover.spec import errors
 from flashover.spec.settings import Settings
+from flashover.wire.copies import Entry
 from flashover.wire.steps import Limits
 
 _ERRORS = {
@@ -86,6 +87,7 @@ class Ready(Struct, frozen=True, tag=True):
     summary: list[str]  # sentences for the log
     rank: int = 0
     warm: bool = False  # the compile cache had everything that this boot needed
+    entries: list[Entry] = []  # of the prefixes that the rank has on disk, the longest unused first
 
 
 class Failure(Struct, frozen=True, tag=True):

@@ -6,6 +6,8 @@ live on the device, so the scheduler can plan a step before it has the result of
 
 from msgspec import Struct
 
+from flashover.wire.copies import Copy, FileOrder
+
 
 class Sampling(Struct, frozen=True):
     """How a sequence's tokens are drawn. The draw depends only on the logits, the seed and the position."""
@@ -23,12 +25,10 @@ class Sampling(Struct, frozen=True):
 
 
 class Resume(Struct, frozen=True):
-    """The page of the last cached token is copied, since the sequence goes on writing in it."""
+    """A `Restore` has filled the slot and the last of these pages."""
 
-    place: int  # of the snapshot
     length: int
-    pages: list[int]  # the slot's first ones; the last of them receives the copy
-    copy_of: int
+    pages: list[int]  # the slot's first ones
 
 
 class Admission(Struct, frozen=True):
@@ -39,6 +39,10 @@ class Admission(Struct, frozen=True):
     prompt_length: int
     sampling: Sampling
     resume: Resume | None = None
+    # An answer ends with one of these tokens, or with that at this position. No draft is accepted from there on, so
+    # that the slot's state stays that of the answer.
+    stop_tokens: frozenset[int] = frozenset()
+    last_position: int = 2**31 - 1
 
 
 class Row(Struct, frozen=True):
@@ -57,29 +61,20 @@ class Row(Struct, frozen=True):
     kept: int = 0  # in a pipeline, how many tokens of the slot's last row stand, if that one had drafts
 
 
-class Save(Struct, frozen=True, tag=True):
-    """Take a snapshot of a slot. The first places are on the cards, and the rest in host memory."""
-
-    slot: int
-    place: int
-
-
-class Spill(Struct, frozen=True, tag=True):
-    source: int
-    place: int
-
-
 class StepPlan(Struct, frozen=True, tag=True):
-    """Admissions are applied first and copies last, each in order. No slot has two rows."""
+    """No slot has two rows. A step may have none, and only copy."""
 
     step: int
     rows: list[Row]
     admissions: list[Admission] = []
-    copies: list[Save | Spill] = []
     verify: int = 0  # every row is its last known token and this many drafts, and yields a token more than it accepts
     draft: int = 0  # how many drafts to make for each row that samples
     masked: bool = False  # sampling waits for the step's `Masks`, which are sent before any later plan
     pages_held: int | None = None  # no page from this one on is in use or cached. None stands for all of them
+    before: list[Copy] = []  # made before the admissions. Each of these lists is in order
+    beside: list[Copy] = []  # made after those, while the rows run
+    after: list[Copy] = []
+    files: list[FileOrder] = []  # begun when the step has ended
 
 
 class Masks(Struct, frozen=True, tag=True):
@@ -121,6 +116,12 @@ class Limits(Struct, frozen=True):
     stages: int = 1
     drafts: int = 0  # the most in a round
     snapshots: int = 0  # places on the cards
-    host_snapshots: int = 0
+    host_snapshots: int = 0  # the size of the host memory, which pages share
     vocabulary: int = 0
     pass_seconds: float = 0.0  # that a large step is expected to wait for experts, however many tokens it has
+    snapshot_cells: int = 1
+    step_cells: int = 1 << 30  # that a step may move beside its rows
+    disk_cells: int = 0
+    cell_bytes: int = 0  # on all ranks together
+    ranks: int = 1
+    lends_pages: bool = False  # a card keeps experts in the pages that are free

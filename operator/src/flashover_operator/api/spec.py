@@ -143,6 +143,8 @@ class Engine(Model):
     expert_device_memory: Size | None = None
     expert_host_memory: Size | None = None
     snapshot_host_memory: Size | None = None
+    prefix_cache_size: Size | None = None
+    """Keep up to this much of what users wrote on the cache volume, so that their prefixes outlive a restart."""
     speculative_tokens: Annotated[int, Field(ge=0, le=MOST_DRAFTS)] | None = None
     draft_vocabulary: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
     enable_prefix_caching: bool | None = None

@@ -28,11 +28,13 @@ from flashover_operator.reconcile.layouts import NEARLY_ALL, Layout, Layouts
 from flashover_operator.reconcile.observed import Obstacle
 from flashover_operator.reconcile.placement import Cluster
 from flashover_operator.render.pods import Sizing, engine_template
+from flashover_operator.render.podspec import CACHE
 
 _LAUNCHER = 1 << 30  # host memory beside the ranks: the server, the scheduler and the PLE worker
 _SHARED_MEMORY = 256 << 20  # NCCL's buffers, for each rank
 _SIZES = [name for name, declared in declarations(Settings).items() if isinstance(declared.kind, Bytes)]
 _USEFUL_CONTEXT = 32_768  # tokens. Requests that the other replicas take would be refused by one with fewer
+_SNAPSHOTS = 32  # their room is all that prefixes get unasked, since other pods could use what a pod requests
 
 
 class Fit(NamedTuple):
@@ -55,6 +57,8 @@ class Fitter:
         self._cluster, self._images = cluster, values.image
         given = spec.engine.model_dump(include={each.name for each in fields(Settings)}, exclude_none=True)
         given |= {name: amount(given[name]) for name in _SIZES if name in given}
+        if spec.engine.prefix_cache_size:
+            given["prefix_cache_dir"] = f"{CACHE}/prefixes"
         try:
             with settings_spelled(_as_field):
                 self._census = inspection.census(spec.engine.hf_overrides)
@@ -90,6 +94,9 @@ class Fitter:
             )
         if isinstance(plan := _plan(msgspec.json.encode(self._census), tuple(rank_devices), settings, explain), str):
             raise Obstacle("DoesNotFit", plan)
+        if settings.snapshot_host_memory is None:
+            capacity = replace(plan.capacity, host_snapshots=min(plan.capacity.host_snapshots, _SNAPSHOTS))
+            plan = replace(plan, capacity=capacity)
         facts = describe(self._census, rank_devices, settings, plan)
         settings, memory = self._host_memory(rank_devices, settings, plan, facts["host_memory"])
         if not any(kind.mixed for kind in kinds):  # where they are mixed, only the engine learns the cards' order
@@ -186,6 +193,8 @@ def _outline(resource: Object, spec: Spec, inspection: Inspection, values: Value
         storage = storage.model_copy(update={"storage_class_name": storage.storage_class_name or name})
         source = source.model_copy(update={"storage": storage})
         cache = cache.model_copy(update={"storage_class_name": cache.storage_class_name or name})
+    if prefixes := spec.engine.prefix_cache_size:
+        cache = cache.model_copy(update={"size": mebibytes(amount(cache.size) + amount(prefixes))})
     return Revision(
         intent=intent(resource["spec"]),
         spec=rolled_out(resource["spec"]),

@@ -35,6 +35,7 @@ def _traits(revision: Revision, stage: int, node: str) -> Object:
         "model": revision.inspected,
         "cache": (revision.cache.claim_name, revision.cache.host_path),
         "apiKeySecret": spec.get("apiKeySecret"),
+        "engine.prefixCacheSize": bool(dig(spec, "engine", "prefixCacheSize")),
         "env": spec.get("env"),
         "engine.chatTemplate": dig(spec, "engine", "chatTemplate"),
     }

@@ -116,7 +116,7 @@ class Planner:
         lean = replace(
             given,
             ple_host_memory=given.ple_host_memory or 0,
-            snapshot_host_memory=given.snapshot_host_memory or 0,
+            snapshot_host_memory=given.snapshot_host_memory or (None if given.prefix_cache_dir else 0),
             expert_host_memory=given.expert_host_memory if steps is None else steps * _PINNING_STEP,
         )
         return self._fitter.fit(layout, list(range(len(layout))), lean)

@@ -211,3 +211,8 @@ def test_tokenize_gives_the_prompt_and_detokenize_its_text(http, script):
 def test_probes_may_use_head_or_a_final_slash(client, script):
     assert httpx.head(str(client.base_url).replace("v1/", "health"), timeout=60).status_code == 200
     assert [model["id"] for model in httpx.get(f"{client.base_url}models/", timeout=60).json()["data"]] == ["toy"]
+
+
+def test_the_end_token_that_tokenizer_info_names_can_be_tokenised(http, script):
+    end = http.get("/tokenizer_info").json()["eos_token"]
+    assert http.post("/tokenize", json={"prompt": end}).json()["tokens"] == [END]

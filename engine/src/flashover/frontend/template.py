@@ -22,12 +22,12 @@ class ChatTemplate:
         """`override` is a file's path or the template itself."""
         config = read_json(Folder(folder), "tokenizer_config.json") or {}
         named = {name: token.get("content") if isinstance(token, dict) else token for name, token in config.items()}
-        self._special_tokens = {
+        self.special_tokens = {
             name: as_written(token)
             for name, token in named.items()
             if name.endswith("_token") and isinstance(token, str)
         }
-        self.end_of_turn = self._special_tokens.get("eos_token")
+        self.end_of_turn = self.special_tokens.get("eos_token")
         source = _own_source(folder, config) if override is None else _override_source(os.fspath(override))
         try:
             self._template = None if source is None else _environment().load(source)
@@ -49,7 +49,7 @@ class ChatTemplate:
             raise InvalidRequest(f"chat_template_kwargs cannot set {taken[0]}. Use the request's field of that name.")
         context = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render({**self._special_tokens, **context, **variables})
+            return self._template.render({**self.special_tokens, **context, **variables})
         except Exception as error:  # a template is a program, and can fail in any way on what it is given
             raise InvalidRequest(f"The chat template refused this conversation: {error}") from None
 

@@ -83,6 +83,7 @@ class Api(Probes):
         self._post("/v1/messages/count_tokens", CountBody, self.count_tokens)
         self._post("/tokenize", TokenizeBody, self.tokenize)
         self._post("/detokenize", DetokenizeBody, self.detokenize)
+        app.get("/tokenizer_info")(self.tokenizer_info)
         app.add_middleware(Gate, keys=keys, status=self._status)
 
     def open(self, frontend: Frontend) -> None:
@@ -183,6 +184,10 @@ class Api(Probes):
         frontend.check_ids("tokens", body.tokens)
         reader = Detokenizer(frontend.tokenizer, skip_special_tokens=False)
         return {"prompt": "".join([reader.feed(token) for token in body.tokens]) + reader.flush()}
+
+    async def tokenizer_info(self) -> Json:
+        """lm-eval needs it to use this server's tokenizer. The template is left out, since it may hold a prompt."""
+        return {"eos_token": None, **self._ready().template.special_tokens}
 
     def _post(self, path: str, kind: type[B], handle: Callable[[Frontend, B], Prepared | Json]) -> None:
         def prepare(data: bytearray, arrival: float, tenant: str) -> tuple[Response, Generation | None]:

@@ -123,6 +123,18 @@ def test_an_idle_prefix_gives_its_pages_to_experts_and_is_not_lost(host, left):
     assert one_by_one(rig, Request(2, long.prompt, 1)) == [299]
 
 
+def test_a_conversation_above_pages_that_have_been_freed_moves_down_once():
+    rig = rig_with(host_snapshots=300, snapshot_cells=4, lends_pages=True)
+    turns = list(turns_of(1, text(1, 100), 4))
+    one_by_one(rig, Request(0, text(0, 390), 1), turns[0])
+    rig.now += 60
+    one_by_one(rig, turns[1])
+    moved = rig.scheduler.load.fetched_tokens
+    assert rig.plans[-1].pages_held < 40
+    one_by_one(rig, *turns[2:])
+    assert rig.scheduler.load.fetched_tokens == moved
+
+
 def test_a_lone_conversation_keeps_its_pages_on_a_card_with_experts():
     rig = rig_with(host_snapshots=300, snapshot_cells=4, lends_pages=True)
     for turn in turns_of(0, text(0, 100), 4):

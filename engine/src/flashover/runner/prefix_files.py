@@ -115,7 +115,7 @@ class PrefixFiles:
         checksum = 0
         for cell in order.cells:
             checksum = zlib.crc32(self._cells[cell].data, checksum)
-        self.folder.mkdir(0o700, exist_ok=True)  # the cache may be cleared at any time
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the cache may be cleared at any time
         with _opened(self._path(order.entry.name), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             with open(file, "wb", closefd=False) as stream:
                 stream.write(_LEAD.pack(_MAGIC, FORMAT, len(header), zlib.crc32(header), checksum) + header)

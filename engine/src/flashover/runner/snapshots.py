@@ -42,6 +42,9 @@ class Snapshots:
             self._buffer.view(torch.int64)[:, : page // 8].split([x.shape[1] for x in self._words], 1) if page else ()
         )
         self._side = torch.cuda.Stream() if device.type == "cuda" else None
+        if count:  # so that no request waits for these kernels to load
+            with self.copying([Store([capacity.pages - 1], [0]), Fetch([capacity.pages - 1], [0])]):
+                pass
 
     def copy(self, orders: Sequence[Copy]) -> None:
         for order in orders:

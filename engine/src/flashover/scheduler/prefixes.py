@@ -19,6 +19,7 @@ _LONG_HISTORY = 16  # pages before a prompt's last message that earn a snapshot,
 _LONGEST_RUN = 32  # pages
 _EARLIER = 3  # of the snapshots on a sequence's way, how many of the nearest its use keeps fresh, beside the first
 _IDLE = 2.0  # seconds after which a run gives its pages to experts, if other sequences are running
+_HOLES = 1 / 8  # of the pages, that may be free and yet out of the experts' reach
 
 
 @dataclass(eq=False)
@@ -105,8 +106,8 @@ class Prefixes:
             if not run.card and run.host:
                 tiers.fetch(run)
                 self.fetched_tokens += len(run.card) * self._limits.page_size
-        # The snapshot is last, so that it never waits in cells that the runs need.
-        unread = [piece for piece in (*claim.runs, claim.hit) if piece and not piece.card and not piece.host]
+        # The snapshot's file is the largest, so it is begun first. The host has room for a run beside it.
+        unread = [piece for piece in (claim.hit, *claim.runs) if piece and not piece.card and not piece.host]
         for piece in unread:
             if not self.disk.read(piece):
                 break
@@ -183,6 +184,15 @@ class Prefixes:
             del self._idle_since[run]
             if run.card and self.tiers.store_if_spare(run):
                 self.tiers.leave_card(run)
+
+    def sink(self, claim: Claim) -> None:
+        """Experts get only the pages above the highest that is held. If many below are free, the runs move there."""
+        pages = self.tiers.pages
+        taken = pages.size - pages.free
+        if self._limits.lends_pages and pages.reach - taken > _HOLES * pages.size:
+            for run in claim.runs:
+                if run.users == 1 and run.host and run.card and max(run.card) >= taken:
+                    self.tiers.leave_card(run)
 
     def store_ahead(self) -> None:
         """Copy idle runs to the host, so that whoever needs their pages does not wait for that."""

@@ -196,6 +196,7 @@ class Residents:
         sequence.length, sequence.drawn, sequence.kept, sequence.drafted = hit.length if hit else 0, [], 0, 0
         self.prefixes.open(sequence.claim, hit, self._pages_for_next_step(sequence))
         self.prefixes.make_way_for_experts()  # first, so that it takes the lowest pages
+        self.prefixes.sink(sequence.claim)
         if self.prefixes.enabled:
             boundaries = sequence.request.boundaries
             sequence.save_points = self.prefixes.save_points(sequence.prompt, boundaries, sequence.length)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median, quantiles
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
 from flashover.bench.results import Agents, FromDisk, FromHost
 from flashover.bench.waits import OPENING, Stream, Watch
@@ -103,12 +103,15 @@ def measure_from_host(engine: Engine, workload: Workload) -> FromHost:
     )
 
 
-def measure_from_disk(start: Callable[[Settings], Engine], settings: Settings, workload: Workload) -> FromDisk:
+def measure_from_disk(
+    start: Callable[[Settings], Engine], settings: Settings, under: str | None, workload: Workload
+) -> FromDisk:
     """One engine reads a history, and the next answers its turn. Neither reading finds the files in the page cache."""
     try:
-        temporary = TemporaryDirectory(prefix="flashover-bench-", dir=settings.prefix_cache_dir)
+        (parent := Path(under or gettempdir()).expanduser()).mkdir(0o700, parents=True, exist_ok=True)
+        temporary = TemporaryDirectory(prefix="flashover-bench-", dir=parent)
     except OSError as error:
-        raise SettingsError(f"Cannot write in {settings.prefix_cache_dir}: {error.strerror}.") from None
+        raise SettingsError(f"Cannot write in {parent}: {error.strerror}. Choose another --prefix-cache-dir.") from None
     with temporary as folder:
         settings = replace(settings, prefix_cache_dir=folder)
         with start(settings) as engine:

@@ -43,6 +43,8 @@ class Benchmark:
         versions = {"flashover": own, "python": platform.python_version()}
         self.results = Results(settings, hf_overrides, datetime.now(UTC).isoformat(timespec="seconds"), versions)
         self.results.imposed, self._save = imposed, save
+        # The prompts are the same in every run, so one that found those of the last on disk would measure nothing.
+        self._given = replace(settings, prefix_cache_dir=None, prefix_cache_size=None)
         self._pending: dict[Workload, list[Settings]] = {}  # each with the engines that it has yet to try
 
     def run(self, workloads: list[Workload], breakdown: bool = False) -> None:
@@ -50,7 +52,7 @@ class Benchmark:
         census = open_checkpoint(results.settings.model, results.hf_overrides, results.settings.hub).census
         for workload in workloads:
             try:
-                self._pending[workload] = workload.engines(census, results.settings)
+                self._pending[workload] = workload.engines(census, self._given)
             except SettingsError as error:
                 results.left_out[workload.key] = str(error)
         restarts = {each: self._pending.pop(each)[0] for each in list(self._pending) if each.key == "resume-disk"}
@@ -61,7 +63,9 @@ class Benchmark:
                     self._use(engine, settings, breakdown)
         for workload, settings in restarts.items():
             with self._attempt(workload.key):
-                results.from_disk = reuse.measure_from_disk(self._surveyed, settings, workload)
+                results.from_disk = reuse.measure_from_disk(
+                    self._surveyed, settings, results.settings.prefix_cache_dir, workload
+                )
         if results.measured:
             self._save(results)
 
@@ -77,7 +81,7 @@ class Benchmark:
         try:
             return self._engine(settings)
         except FlashoverError as error:
-            too_large = isinstance(error, SettingsError) and settings != replace(results.settings, speculative_tokens=0)
+            too_large = isinstance(error, SettingsError) and settings != replace(self._given, speculative_tokens=0)
             if not too_large and not results.measured:
                 raise  # the other engines would fare no better
             self._rule_out(settings, str(error), results.left_out if too_large else results.failures)

@@ -68,6 +68,24 @@ def test_a_history_that_gets_many_questions_stays_in_a_full_cache():
     assert one_by_one(rig, *(chat(id, system, history, text(10 + id, 9)) for id in range(6))) == [0] + [110] * 5
 
 
+def test_answers_give_way_when_there_is_room_only_for_each_user_s_prompt():
+    rig = rig_with(pages=2000, snapshots=10, host_snapshots=0)
+    rounds = list(zip(*(turns_of(100 * user, text(0, 40), 4, thinking=False) for user in range(8)), strict=True))
+    for turns in rounds:
+        one_by_one(rig, *turns)
+    assert [rig.cached(each) for each in rounds[-1]] == [len(each.prompt) - 3 for each in rounds[-2]]
+
+
+@pytest.mark.parametrize("seconds, agents", [(0, 4), (700, 12)], ids=["recent", "stale"])
+def test_answers_are_cached_though_other_prompts_have_filled_the_cache(seconds, agents):
+    rig = rig_with(pages=2000, snapshots=32, host_snapshots=0)
+    one_by_one(rig, *(Request(9000 + id, text(id, 9), 1) for id in range(40)))
+    rig.now += seconds
+    first, second = zip(*(turns_of(100 * agent, text(99, 40), 2) for agent in range(agents)), strict=True)
+    cached = one_by_one(rig, *first, *second)[agents:]
+    assert min(cached) >= len(first[0].prompt) + 5
+
+
 def test_an_answer_never_takes_the_only_place_from_its_prompt():
     turns = list(turns_of(0, text(0, 20), 5, thinking=False))
     assert one_by_one(rig_with(snapshots=1, host_snapshots=0), *turns)[1:] == [len(x.prompt) - 3 for x in turns[:-1]]

@@ -130,7 +130,7 @@ def _show(found: PlanDescription, notes: dict[str, str], console: Console) -> No
     lines = {
         "Experts": _experts(found["experts"]),
         "PLE table": f"{gib(table['device'])} on cards, {gib(table['pinned'])} pinned, {gib(table['file'])} in files",
-        "Host memory": gib(found["host_memory"]),
+        "Host memory": f"{gib(found['host_memory'])}, with {gib(found['prefixes']['pinned'])} for prefixes",
         "Context": f"{found['context_tokens']:,} tokens in all, for up to {sequences} of up to "
         f"{found['max_model_len']:,}",
         "Steps": f"up to {found['max_num_batched_tokens']:,} tokens, and {found['speculative_tokens']} drafts a round",

@@ -57,6 +57,11 @@ class SnapshotCounts(TypedDict):
     host: int
 
 
+class PrefixBytes(TypedDict):
+    pinned: int
+    file: int
+
+
 class Roofline(TypedDict):
     decode: float
     prefill: float
@@ -94,6 +99,7 @@ class PlanDescription(TypedDict):
     max_num_seqs: int
     max_num_batched_tokens: int
     speculative_tokens: int
+    prefixes: PrefixBytes
     snapshots: SnapshotCounts
     roofline: Roofline
     estimate: Estimate
@@ -161,6 +167,10 @@ def describe(census: Census, rank_devices: Sequence[RankDevice], settings: Setti
         "max_num_seqs": capacity.slots - 1,
         "max_num_batched_tokens": capacity.step_tokens,
         "speculative_tokens": capacity.drafts,
+        "prefixes": {
+            "pinned": capacity.host_snapshots * capacity.snapshot_cells * capacity.cell_bytes,
+            "file": capacity.disk_cells * capacity.cell_bytes,
+        },
         "snapshots": {"device": capacity.snapshots, "host": capacity.host_snapshots},
         "roofline": {"decode": 1 / time.card, "prefill": PROMPT / max(prefill)},
         "estimate": {

@@ -7,6 +7,7 @@ it, so the tree shrinks from its leaves.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
+from math import inf
 
 from flashover.scheduler.disk import Disk
 from flashover.scheduler.hashes import HashedPrompt
@@ -18,6 +19,9 @@ from flashover.wire.steps import Limits
 _LONG_HISTORY = 16  # pages before a prompt's last message that earn a snapshot, in case only that message changes
 _LONGEST_RUN = 32  # pages
 _EARLIER = 3  # of the snapshots on a sequence's way, how many of the nearest its use keeps fresh, beside the first
+# An answer's snapshot saves only the answer's tokens, and many clients never use it. So beyond a share of the room,
+# which the latest have, it counts as so many seconds older than it is.
+_ANSWERS_SHARE, _ANSWERS_AGE = 1 / 8, 600.0
 _IDLE = 2.0  # seconds after which a run gives its pages to experts, if other sequences are running
 _HOLES = 1 / 8  # of the pages, that may be free and yet out of the experts' reach
 
@@ -47,7 +51,8 @@ class Prefixes:
         self.disk = Disk(limits, self.tree, self.tiers)
         self.promised = 0  # pages, to all claims
         self.fetched_tokens = self.loaded_tokens = 0
-        self._uses = 0
+        self._last_use = -inf
+        self._answers: list[Snapshot] = []  # the latest, which count as young as they are
         self._unstored: dict[Run, None] = {}  # that should get a copy on the host
         self._idle_since: dict[Run, float] = {}  # on a card that has experts to keep instead
 
@@ -141,9 +146,12 @@ class Prefixes:
         if not (snapshot := self.tree.snapshots.get(key)):
             links, cells = [prompt.links[length // size]], self._limits.snapshot_cells
             snapshot = Snapshot(links=links, size=cells, length=length, key=key, point=point, earlier=earlier)
+            if point == "answer":
+                self._count_answer(snapshot)
             self._use(claim.runs, earlier)
             self._stamp(snapshot)
             if not self.tiers.place(snapshot):
+                snapshot.gone = True
                 return None
             self._share_pages(claim, prompt, (length - 1) // size)
             snapshot.parent, snapshot.turn = claim.runs[-1] if claim.runs else None, claim.made
@@ -244,10 +252,16 @@ class Prefixes:
                 self.tiers.note(piece)
 
     def _stamp(self, piece: Piece) -> None:
-        """An answer's snapshot saves only the answer's tokens, and many clients never use it. It starts half aged."""
-        self._uses += 1
-        answer = isinstance(piece, Snapshot) and piece.point == "answer"
-        piece.used = (self._uses + self.tiers.horizon) / 2 if answer else self._uses
+        self._last_use = max(self._clock(), self._last_use + 1e-6)
+        aged = isinstance(piece, Snapshot) and piece.point == "answer" and piece not in self._answers
+        piece.used = self._last_use - aged * _ANSWERS_AGE
+
+    def _count_answer(self, snapshot: Snapshot) -> None:
+        self._answers = [each for each in self._answers if not each.gone and not each.superseded] + [snapshot]
+        if len(self._answers) > _ANSWERS_SHARE * (self._limits.snapshots + self._limits.host_snapshots):
+            oldest = self._answers.pop(0)
+            oldest.used -= _ANSWERS_AGE
+            self.tiers.note(oldest)
 
 
 def _place(snapshot: Snapshot) -> int | list[int]:

@@ -66,7 +66,6 @@ class Tiers:
         self.roomy = self.cells.size >= 2 * limits.pages
         self._paged, self._placed, self._on_host, self._on_disk = _Queue(), _Queue(), _Queue(), _Queue()
         self.allowance = inf  # cells that may still move in this part of the step
-        self.horizon = 0.0  # the last use of the latest snapshot that left memory for its age
         self.copies: list[Copy] = []  # these and the next are yet to be sent
         self.files: list[FileOrder] = []
 
@@ -186,11 +185,8 @@ class Tiers:
 
     def _after_leaving(self, piece: Piece) -> None:
         self.note(piece)
-        if not piece.card and not piece.host:
-            if isinstance(piece, Snapshot) and not piece.superseded:
-                self.horizon = max(self.horizon, piece.used)
-            if not piece.on_disk:
-                self.drop(piece)
+        if not (piece.card or piece.host or piece.on_disk):
+            self.drop(piece)
 
     def _forget(self, piece: Piece) -> None:
         self._tree.remove(piece)

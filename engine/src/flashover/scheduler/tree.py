@@ -28,7 +28,7 @@ class Piece:
     on_disk: bool = False
     busy: bool = False  # its files are being written or read
     users: int = 0  # sequences that need it
-    used: float = 0.0  # a count that rises with each use of any piece
+    used: float = 0.0  # when, in seconds
     superseded: bool = False
     gone: bool = False
 

@@ -62,6 +62,14 @@ def test_only_serve_is_opened_to_other_machines_and_arguments_stay_whole(fake):
     assert fake.calls() == [["serve", "--host", "0.0.0.0", "a $b; c", "--host", "::"], ["selftest"]]
 
 
+def test_a_line_for_vllm_s_image_needs_no_command(fake):
+    fake("flashover")
+    lines = [["--model", "m", "-tp", "4"], ["org/m"]]
+    for arguments in lines:
+        subprocess.run([ROOT / "image/entrypoint", *arguments], check=True)
+    assert fake.calls() == [["serve", "--host", "0.0.0.0", *arguments] for arguments in lines]
+
+
 def make(*arguments):
     command = ["make", "-s", *arguments, f"PYTHON={sys.executable}"]
     alone = {"PATH": os.environ["PATH"]}  # `make test ARGS=...` hands its variables down

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 import pytest
 
 from flashover import Engine
-from flashover.wire.requests import Request
+from flashover.wire.requests import Budget, Request, Steering
 from flashover.wire.steps import Sampling
 from tests.launch.running import eventually
 from tests.local import Local
@@ -36,6 +36,9 @@ def traffic(rng, count, reference):
         prompt = stem + rng.choices(range(200), k=rng.randint(1, 60))
         sampling = Sampling(rng.choice([0, 3, 3, 6]), presence_penalty=rng.choice([0, 0.5]), seed=seed)
         more = {"boundaries": [len(stem)] * (seed % 2), "stop_tokens": frozenset(rng.sample(range(200), 2))}
+        if seed % 3 == 1:
+            banned = [[first, last] for first in range(0, 200, 2) for last in range(seed, 200, 9)] * (seed % 2)
+            more["steering"] = Steering(20 * (seed % 2), banned, Budget(seed, [7, 199]))
         wish = prompt, rng.randint(1, 64), sampling
         (answer,) = reference.generate([prompt], *wish[1:], **more)
         stems += [each for each in (prompt[:-1], prompt + answer) if len(each) < 196]

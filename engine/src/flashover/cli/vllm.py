@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from flashover.spec.errors import SettingsError
+from flashover.spec.kinds import Whole
 from flashover.spec.settings import MOST_DRAFTS
 
 SHORT = {
@@ -58,11 +59,12 @@ _PASSED_SWITCHES = """
     use-tqdm-on-load use-fp64-gumbel use-replayssm release-weight-page-cache shuffle-safetensors-files numa-bind
     kv-sharing-fast-prefill kv-cache-metrics cudagraph-metrics log-error-stack aggregate-engine-logging
     scheduler-reserve-full-isl long-prefill-token-threshold-adaptive ray-workers-use-nsight trust-request-*
-    fail-on-environ-validation swa-bounded-replay dcp-q-replicate jit-monitor-verbose
+    fail-on-environ-validation swa-bounded-replay dcp-q-replicate jit-monitor-verbose monokernel
+    enable-fault-tolerance enable-flash-late-interaction sleep-mode-offload-cudagraph mm-device-do-normalize
 """
 _PASSED = """
     tool-call-parser reasoning-parser chat-template-content-format structured-outputs-config guided-decoding-backend
-    *-backend attention-config kernel-config compilation-config optimization-level performance-mode monokernel
+    *-backend attention-config kernel-config compilation-config optimization-level performance-mode
     ir-op-priority cudagraph-capture-sizes cuda-graph-sizes max-cudagraph-capture-size max-seq-len-to-capture
     engram-config additional-config block-size num-gpu-blocks-override swap-space mamba-* prefix-caching-hash-algo
     prefix-cache-retention-interval prefix-match-unit replayssm-buffer-len kv-cache-dtype-skip-layers
@@ -81,6 +83,7 @@ _PASSED = """
     uvicorn-log-level log-level logging-config log-config-file max-log-len disable-access-log-for-endpoints
     show-hidden-metrics-for-version otlp-traces-endpoint collect-detailed-traces custom-histogram-buckets
     per-request-spec-decode-metrics profiler-config watchdog-config jit-monitor-mode fingerprint-*
+    fault-tolerance-config elastic-ep-max-dp-size dp-supervisor-* mm-encoder-fp8-* video-pruning-*
 """
 
 # These are passed over with the values that are listed, and refused with any other.
@@ -174,7 +177,7 @@ class Translation:
         if name in _RENAMED:
             return _RENAMED[name], value
         if name in _DRAFT_COUNTS:
-            return self._drafts(int(word) if word.isdecimal() else word)
+            return self._drafts(word)
         if name == "speculative-config":
             config = _object(value)
             if "mtp" not in str(config.get("method") or "mtp"):
@@ -194,9 +197,8 @@ class Translation:
         self.passed.append(name)
         return None
 
-    def _drafts(self, count: object) -> tuple[str, str]:
-        if type(count) is not int or count < 0:
-            raise SettingsError("The number of speculative tokens must be a whole number.")
+    def _drafts(self, given: object) -> tuple[str, str]:
+        count = Whole(0).parse(str(given).removesuffix(".0"))
         if count > MOST_DRAFTS:
             self.notes.append(f"A round has {MOST_DRAFTS} drafts, which is the most.")
         return "speculative-tokens", str(min(count, MOST_DRAFTS))

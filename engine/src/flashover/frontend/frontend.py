@@ -227,6 +227,8 @@ class Frontend:
         least = params.min_tokens or 0
         most = self._max_tokens(len(prompt), params.max_tokens, least)
         steering = Steering(least if stop_tokens else 0, banned, budget_of(params, self.tokenizer, prompt))
+        self.check_ids("bad_words", [token for run in banned for token in run])
+        self.check_ids("The end of the thinking", steering.budget.closing if steering.budget else ())
         salt = params.cache_salt or ""
         return [
             Request(

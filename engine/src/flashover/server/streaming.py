@@ -58,7 +58,8 @@ class GenerationResponse(Response):
         try:
             await unless_the_client_leaves(answer(), receive)
         finally:
-            self._encoder.close()
+            if self._stream:
+                self._encoder.close()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         def render(pieces: list[Output]) -> bytes:

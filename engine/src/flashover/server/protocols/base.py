@@ -258,4 +258,4 @@ class Encoder(ABC):
         return [error]
 
     def close(self) -> None:  # noqa: B027
-        """Called once nothing more will be sent, even if the client has left."""
+        """Called once a stream has ended, even if the client has left."""

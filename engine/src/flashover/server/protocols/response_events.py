@@ -99,7 +99,7 @@ class ResponsesEncoder(Encoder):
 
     def close(self) -> None:
         """A client that stops a stream may go on to refer to the items that it has seen."""
-        if self._started and self._response["status"] == "in_progress" and self._items:
+        if self._response["status"] == "in_progress" and self._items:
             deque(self._close("incomplete"), 0)
             self._finish("cancelled")
 

@@ -36,16 +36,17 @@ def traffic(rng, count, reference):
         prompt = stem + rng.choices(range(200), k=rng.randint(1, 60))
         sampling = Sampling(rng.choice([0, 3, 3, 6]), presence_penalty=rng.choice([0, 0.5]), seed=seed)
         more = {"boundaries": [len(stem)] * (seed % 2), "stop_tokens": frozenset(rng.sample(range(200), 2))}
-        if seed % 3 == 1:
-            banned = [[first, last] for first in range(0, 200, 2) for last in range(seed, 200, 9)] * (seed % 2)
-            more["steering"] = Steering(20 * (seed % 2), banned, Budget(seed, [7, 199]))
         wish = prompt, rng.randint(1, 64), sampling
         (answer,) = reference.generate([prompt], *wish[1:], **more)
         stems += [each for each in (prompt[:-1], prompt + answer) if len(each) < 196]
         yield *wish, more, answer
     for seed in range(CROWD):
         wish = rng.choices(range(200), k=118), 80, Sampling(30, seed=seed)
-        yield *wish, {}, *reference.generate([wish[0]], *wish[1:])
+        banned = [[first, last] for first in range(0, 200, 2) for last in range(0, 200, 9)] * (seed == 2)
+        more = {"steering": Steering(0, banned, Budget(10 + seed, [7, 199]))} if seed else {}
+        (answer,) = reference.generate([wish[0]], *wish[1:], **more)
+        assert not seed or 199 in answer[: 12 + seed]
+        yield *wish, more, answer
 
 
 # A rank has two layers of four experts. Three fit its card, and the rest are pinned. Beside a GPU, which has

@@ -182,3 +182,9 @@ def test_defaults_for_sampling_are_laid_over_the_checkpoint_s(tmp_path):
 )
 def test_bad_defaults_and_certificates_are_refused_before_the_model_is_read(line, complaint):
     assert complaint in str(CliRunner().invoke(app, ["serve", "/no/model", *shlex.split(line), "--dry-run"]).exception)
+
+
+def test_the_help_gives_every_flag_s_whole_name():
+    shown = CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "80"}).output
+    known = flags.long_flags(typer.main.get_command(app).commands["serve"])
+    assert known.keys() <= set(re.findall(r"--([a-z-]+)", shown))

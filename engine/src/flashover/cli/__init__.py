@@ -12,7 +12,8 @@ from flashover.cli.flags import Command
 from flashover.spec.errors import FlashoverError
 from flashover.spec.verdict import last_words
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# The plain help is used, since the one in boxes cuts long flags short.
+app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in serve.serve, chat.chat, inspect.inspect, plan.plan, bench.bench, selftest.selftest, cache.compile:
     app.command(cls=Command)(command)
 app.add_typer(cache.app, name="cache")

@@ -16,13 +16,10 @@ from flashover.spec.settings import NodeSettings, ServerSettings, Settings, decl
 
 Command = Callable[..., None]
 
-_PANELS: dict[type, str | None] = {Settings: "Engine", ServerSettings: None, NodeSettings: "Several hosts"}
-_ENGINE = _PANELS[Settings]
+_GROUPS = Settings, ServerSettings, NodeSettings
 
-HfOverrides = Annotated[
-    str | None, typer.Option(help="Changes to config.json, as a JSON object.", metavar="JSON", rich_help_panel=_ENGINE)
-]
-LanguageModelOnly = Annotated[bool, typer.Option("--language-model-only", help="Always on.", rich_help_panel=_ENGINE)]
+HfOverrides = Annotated[str | None, typer.Option(help="Changes to config.json, as a JSON object.", metavar="JSON")]
+LanguageModelOnly = Annotated[bool, typer.Option("--language-model-only", help="Always on.")]
 
 
 def typed(kind: Kind, *names: str, **more: Any) -> Any:
@@ -42,17 +39,16 @@ def flag(group: type, name: str) -> Any:
     declaration = declarations(group)[name]
     if name == "model":
         return typer.Argument(metavar="MODEL", help=declaration.help)
-    described: dict[str, Any] = {"help": declaration.help, "rich_help_panel": _PANELS[group]}
     if isinstance(declaration.kind, Switch):
-        return typer.Option(**described)
-    return typed(declaration.kind, *filter(None, (as_flag(name), declaration.short)), **described)
+        return typer.Option(help=declaration.help)
+    return typed(declaration.kind, *filter(None, (as_flag(name), declaration.short)), help=declaration.help)
 
 
 def takes_settings(command: Command, only: Collection[str] = ()) -> Command:
     """Replace each parameter that is a group of settings with their flags, and `--config`, or with `only` these."""
     keyword, flags = inspect.Parameter.KEYWORD_ONLY, []
     parameters = inspect.signature(command).parameters.values()
-    groups = {each.name: each.annotation for each in parameters if each.annotation in tuple(_PANELS)}
+    groups = {each.name: each.annotation for each in parameters if each.annotation in _GROUPS}
     names = {group: [name for name in declarations(group) if name in only or not only] for group in groups.values()}
     for group, own in names.items():
         for name in own:

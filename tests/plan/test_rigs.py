@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -142,3 +143,25 @@ def test_replicated_bytes_are_those_that_each_rank_holds_whole():
     expected = 2 * (reads + 48 * 513 * hidden + 12 * 5 * 128 * hidden + CENSUS.config.ple.width * (wide + hidden))
     (stage,) = described("2xh100")["stages"]
     assert stage["replicated_bytes"] == expected and round(expected / GIB, 2) == 1.41
+
+
+README_CARDS = {
+    "RTX 5080, 16 GB": "rtx5080",
+    "RTX 3090 or 4090": "rtx3090 rtx4090",
+    "4 x V100, 32 GB": "4xv100-32gb",
+    "DGX Spark": "spark",
+}
+
+
+@pytest.mark.slow
+def test_each_rig_of_the_readme_gets_its_context():
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    rows = re.findall(r"^\| (.+) \| (\d+) GB \| (.+) \| `flashover serve \S+(.*)` \| ([\d,]+) \|", readme, re.M)
+    assert len(rows) >= 9
+    for cards, host, checkpoint, flags, context in rows:
+        for gpus in README_CARDS.get(cards, cards.replace(" ", "")).split():
+            line = ["plan", f"synthetic:{checkpoint.lower()}", "--gpus", gpus, "--host-memory", str(HOSTS[int(host)])]
+            found = json.loads(
+                CliRunner().invoke(app, [*line, *flags.split(), "--json"], catch_exceptions=False).output
+            )
+            assert f"{found['max_model_len']:,}" == context, cards

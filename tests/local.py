@@ -18,6 +18,7 @@ class Local:
         self.scheduler = Scheduler(self.runner.limits, connect=lambda address, _: self.matchers[address])
         self.scheduler.load_entries([built.entries])
         self.after_launch = lambda plan: None
+        self.galleries = {}  # by request
 
     def request(self, prompt, max_tokens, *more, **named):
         return Request(next(self._ids), list(prompt), max_tokens, *more, **named)
@@ -51,6 +52,10 @@ class Local:
                     self.after_launch(plan)
             elif pending:
                 record()
+            for want in scheduler.sight.take_wants():
+                for digest in want.wants:
+                    self.galleries[want.id].supply(digest, (supplied := SimpleQueue()).put, supplied.put)
+                    scheduler.sight.receive(supplied.get(timeout=60))
         scheduler.audit()
         return [updates[request.id] for request in requests]
 

@@ -20,7 +20,7 @@ def folder(tmp_path):
 def test_the_demo_is_whole():
     checkpoint = open_checkpoint("demo")
     assert checkpoint.name == "demo" and (checkpoint.folder / "tokenizer.json").is_file()
-    assert checkpoint.stop_tokens and not checkpoint.has_vision
+    assert checkpoint.stop_tokens and checkpoint.has_vision
 
 
 def test_opening_needs_no_tensor_library():
@@ -41,9 +41,10 @@ def test_another_process_reopens_the_same_model(model, folder, monkeypatch):
     assert first.census == second.census and second.config.layers == 2
 
 
-def test_vision_is_noticed_and_a_stray_tensor_is_no_mtp_layer(folder):
+def test_a_stray_tensor_is_no_tower_and_no_mtp_layer(folder):
     checkpoint = open_checkpoint(str(folder))
-    assert checkpoint.has_vision and not checkpoint.has_mtp and not checkpoint.census.mtp_fault
+    assert not checkpoint.has_vision and "patch_embed.proj.weight is missing" in checkpoint.census.vision_fault
+    assert not checkpoint.has_mtp and not checkpoint.census.mtp_fault
 
 
 @pytest.mark.parametrize(

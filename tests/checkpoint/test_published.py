@@ -48,7 +48,7 @@ def test_every_tensor_is_accounted_for(name, synthetic, tensors, format, table, 
     assert (storage["tensors"], storage["bytes"]) == (tensors, size())
     assert storage["loaded"]["experts"] == size("language_model", ".experts.") - size("input_scale")
     assert storage["loaded"]["ple"] == size("ngram_embedding")
-    assert (storage["skipped"]["vision"], storage["loaded"]["mtp"]) == (size("visual"), size("mtp."))
+    assert (storage["loaded"]["vision"], storage["loaded"]["mtp"]) == (size("visual"), size("mtp."))
     assert sum(storage["loaded"].values()) + sum(storage["skipped"].values()) == size()
 
 

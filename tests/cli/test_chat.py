@@ -6,7 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from flashover.cli.attaching import take_dropped
 from tests.launch.running import FLASHOVER, SMALL, Server
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -72,3 +74,17 @@ def test_a_server_of_another_kind():
 def test_the_client_example_runs(server):
     command = [sys.executable, EXAMPLES / "openai_client.py", f"{server.url}/v1"]
     assert "Answer:" in subprocess.check_output(command, text=True)
+
+
+def test_an_image_goes_with_the_first_message(server, tmp_path):
+    Image.new("RGB", (640, 480), "yellow").save(file := tmp_path / "a photo.JPG")
+    result = chat("--url", server.url, "--image", file, typed="What colour is this?\nHello!\n")
+    assert result.stdout == "The picture is yellow.\nHello! How can I help?\n"
+
+
+def test_a_file_that_is_dropped_on_the_terminal_is_attached(tmp_path):
+    (file := tmp_path / "it's at 9\u202fAM.png").write_bytes(b"abc")
+    for spelling in f'"{file}"', str(file).replace(" ", "\\ ").replace("'", "\\'"):
+        (part,), rest = take_dropped(f"See {spelling} but not {tmp_path}/gone.png or {__file__}")
+        assert part["image_url"]["url"] == "data:image/png;base64,YWJj"
+        assert rest == f"See  but not {tmp_path}/gone.png or {__file__}"

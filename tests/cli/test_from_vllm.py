@@ -29,7 +29,7 @@ PUBLISHED = {
         "Qwen/Qwen3.8-Flash-Next", max_model_len=262144, **FOUR
     ),
     f"{FP8} --tensor-parallel-size 4 --gpu-memory-utilization 0.90 {BASE} --language-model-only {MTP}": Settings(
-        FP8, max_num_seqs=256, gpu_memory_utilization=0.9, speculative_tokens=3, **FOUR
+        FP8, max_num_seqs=256, gpu_memory_utilization=0.9, speculative_tokens=3, language_model_only=True, **FOUR
     ),
     f"{FP8} --tensor-parallel-size 8 --enable-expert-parallel --moe-backend triton --gpu-memory-utilization 0.85 "
     f"{BASE}": Settings(FP8, tensor_parallel_size=8, max_num_seqs=256, gpu_memory_utilization=0.85),

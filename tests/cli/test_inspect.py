@@ -39,7 +39,7 @@ def test_the_table_says_what_the_checkpoint_is(folder):
 
 def test_json_accounts_for_every_byte(folder):
     report = json.loads(inspect(folder, "--json", "--hf-overrides", '{"num_hidden_layers": 2}').stdout)
-    assert report["ok"] and report["has_vision"] and report["config"]["layers"] == 2
+    assert report["ok"] and report["vision_fault"] and report["config"]["layers"] == 2
     assert report["experts"] == [{"layers": [0, 1], "gate_up": "nvfp4", "down": "nvfp4"}]
     files = [file.read_bytes() for file in folder.glob("*.safetensors")]
     data = sum(len(file) - 8 - int.from_bytes(file[:8], "little") for file in files)

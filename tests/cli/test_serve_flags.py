@@ -22,7 +22,7 @@ def test_every_flag_reaches_the_settings(parse):
         *("--nnodes", "3", "--node-rank", "2", "--master-addr", "a", "--master-port", "7", "--link-secret-file", "s"),
     )
     assert nodes == NodeSettings(3, 2, "a", 7, "s")
-    assert settings == Settings("m", "cuda:1", "float16", 32768, 3, 1500, 0.5, 2**31)
+    assert settings == Settings("m", "cuda:1", "float16", 32768, 3, 1500, 0.5, 2**31, language_model_only=True)
     assert (http, overrides) == (ServerSettings("::1", 9, "n", "hidden", "t"), {"a": 1})
     assert "hidden" not in repr(http)
 

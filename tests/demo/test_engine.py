@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from PIL import Image
 
 from flashover import Engine, SamplingParams, ToolCall
+from tests.pictures import filmed, image_part, video_part
 from tools.demo.cases import SKILLS, held_out_cases
-from tools.demo.measure import accepted_a_round
+from tools.demo.measure import accepted_a_round, colours_named
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +75,20 @@ def test_it_calls_a_tool_and_reports_the_result(engine):
         {"role": "tool", "tool_call_id": "1", "content": '{"temperature": 23, "condition": "cloudy"}'},
     ]
     assert engine.chat(messages, SEEDED, tools=[WEATHER]).text == "It is 23 degrees and cloudy."
+
+
+def test_it_names_the_colour_of_the_newest_picture(engine):
+    assert colours_named(engine, 9) == 9
+    video = video_part(filmed([Image.new("RGB", (320, 240), "green")] * 30))
+    assert (
+        engine.chat([user([video, {"type": "text", "text": "What colour is this?"}])], SEEDED).text
+        == "The picture is green."
+    )
+    messages = [user("Take a screenshot."), {"role": "assistant", "tool_calls": [{"function": {"name": "screenshot"}}]}]
+    assert (
+        engine.chat([*messages, {"role": "tool", "content": [image_part("blue")]}], SEEDED).text
+        == "The picture is blue."
+    )
 
 
 def test_it_recalls_a_password_from_many_turns_ago(engine):

@@ -61,7 +61,7 @@ def test_the_template_closes_the_thought_when_thinking_is_off(tokenizer):
     "message, complaint",
     [
         ({"role": "narrator", "content": "Once"}, "narrator"),
-        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "only text"),
+        ({"role": "user", "content": [{"type": "input_audio"}]}, "only text and pictures"),
     ],
 )
 def test_the_template_refuses_what_it_cannot_write(tokenizer, message, complaint):

@@ -7,12 +7,12 @@ from transformers import AutoModelForCausalLM
 from flashover.checkpoint.opening import open_checkpoint
 from tools.demo import DEMO
 from tools.demo.batches import BLOCK, NONE, collate, encode
-from tools.demo.checkpoint import new_model, save
+from tools.demo.checkpoint import load_tower, new_model, new_tower, save
 from tools.demo.conversations import Conversation
 from tools.demo.marks import label
 from tools.demo.mtp import add_to_checkpoint
 from tools.demo.skills import recall
-from tools.demo.train import train, train_mtp
+from tools.demo.train import train, train_mtp, train_sight
 
 pytestmark = pytest.mark.slow
 
@@ -43,9 +43,12 @@ def test_training_is_seeded_and_reaches_every_parameter(tokenizer):
 
 
 def test_the_script_writes_the_files_that_ship(tokenizer, tmp_path):
-    model = new_model(tokenizer)
-    save(model, tokenizer, tmp_path)
-    add_to_checkpoint(tmp_path, train_mtp(model, tokenizer, Random(0), 1, tokens=256).bfloat16())
+    model, tower = new_model(tokenizer), new_tower()
+    before = tower.patch_embed.proj.weight.clone()
+    train_sight(model, tower, tokenizer, Random(0), 3, tokens=512)
+    save(model, tower, tokenizer, tmp_path)
+    assert not torch.equal(load_tower(tmp_path).patch_embed.proj.weight, before.bfloat16().float())
+    add_to_checkpoint(tmp_path, train_mtp(model, tower, tokenizer, Random(0), 1, tokens=256).bfloat16())
     assert open_checkpoint(tmp_path).census == open_checkpoint("demo").census
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in DEMO.iterdir()}
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)

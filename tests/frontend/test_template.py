@@ -32,7 +32,7 @@ def folder(request):
 
 
 def render(folder, messages, tools=None, **variables):
-    return ChatTemplate(folder).render(read_messages(messages), tools, variables)
+    return ChatTemplate(folder).render(read_messages(messages, [], set()), tools, variables)
 
 
 @pytest.mark.parametrize("tools", [None, TOOLS])

@@ -46,7 +46,7 @@ def test_where_no_expert_may_leave_speculation_gives_way_to_the_whole_context_un
 
 def test_snapshots_take_only_the_host_memory_that_the_table_leaves():
     def room(host):
-        capacity = (found := planned("h100", host=host * GIB, **ON_CARDS)).capacity
+        capacity = (found := planned("h100", host=host * GIB, language_model_only=True, **ON_CARDS)).capacity
         assert not any(split.file for split in found.tables.values())
         return capacity.host_snapshots * capacity.snapshot_cells * capacity.cell_bytes / GIB
 
@@ -207,3 +207,17 @@ def test_a_small_model_takes_one_card_and_a_large_one_all():
     assert serving_cards(CENSUS["awq"], cards, Settings()) == [0, 1, 2, 3]
     assert serving_cards(CENSUS["awq"], [], Settings()) == [0]
     assert serving_cards(CENSUS["awq"], cards, Settings(tensor_parallel_size=(2, 1))) == [0, 1, 2]
+
+
+def test_the_tower_is_on_a_card_with_room_to_spare_and_otherwise_in_host_memory():
+    assert planned("h200").stages[0].tower_on_card
+    for gpus in "h100", "rtx3090", "4xv100-32gb":
+        found, blind = planned(gpus), planned(gpus, language_model_only=True)
+        assert (found.picture_tokens, blind.picture_tokens, found.stages[0].tower_on_card) == (4096, 0, False)
+        assert found.capacity.max_model_len == blind.capacity.max_model_len
+
+
+def test_a_tower_that_nobody_asked_for_gives_way():
+    assert not planned("h100", max_model_len=262_144, **ON_CARDS).picture_tokens
+    with pytest.raises(SettingsError, match="--language-model-only"):
+        planned("h100", max_model_len=262_144, max_image_tokens=4096, **ON_CARDS)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from copy import deepcopy
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -65,7 +66,8 @@ def test_an_edit_reuses_the_stored_inspection_weights_and_caches(world):
 @pytest.mark.parametrize("overrides", [None, {"num_hidden_layers": 8}])
 def test_the_stored_inspection_is_read_whole(world, overrides):
     (record,) = world.all("ControllerRevision", "model")
-    assert Inspection.model_validate(record["data"]).census(overrides) == inspection().census(overrides)
+    as_then = replace(inspection().census(overrides), vision=None)  # the sample says nothing of a tower
+    assert Inspection.model_validate(record["data"]).census(overrides) == as_then
 
 
 def test_a_cache_volume_is_read_and_survives_pruning(tmp_path):

@@ -12,7 +12,7 @@ from tests.server.scripted import Script, listening
 @pytest.fixture(scope="session")
 def server():
     """`flashover serve demo`, behind a key."""
-    with Server(*SMALL, "--language-model-only", key="key-that-must-not-be-logged") as server:
+    with Server(*SMALL, key="key-that-must-not-be-logged") as server:
         yield server.ready()
 
 

@@ -3,6 +3,7 @@
 import socket
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import uvicorn
@@ -15,6 +16,7 @@ from flashover.frontend.grammar_pool import Grammars
 from flashover.frontend.template import ChatTemplate
 from flashover.frontend.tokenizer import Tokenizer
 from flashover.wire.grammars import Vocabulary
+from flashover.wire.pictures import Pixels
 from flashover.wire.requests import Load, Submit, Update, Updates
 from flashover.wire.steps import Limits, TokenScore
 
@@ -53,10 +55,14 @@ class Script:
     def __init__(self, template=DEMO):
         self.client, self.template = Client(self), compiled(template)
         self.text, self.finish, self.prompt, self.request = "", "stop", None, None
+        self.pixels = []
         self.tokens = None  # in place of the text
         self.burst, self.cached, self.held, self.aborted = 1, 0, False, []
 
     def send(self, message):
+        if isinstance(message, Pixels):
+            self.pixels.append(message)
+            return
         if not isinstance(message, Submit):
             self.aborted += message.ids
             return
@@ -87,11 +93,12 @@ class Script:
     def close(self):
         self.held = True
 
-    def frontend(self):
+    def frontend(self, eyes=None):
         limits = Limits(slots=1, pages=64, page_size=64, max_model_len=4096, step_tokens=64)
-        return Frontend(
+        frontend = Frontend(
             self.client, limits, TOKENIZER, self.template, CENSUS, SamplingParams(), frozenset({END}), GRAMMARS
         )
+        return replace(frontend, eyes=eyes) if eyes else frontend
 
 
 @contextmanager

@@ -142,11 +142,11 @@ def test_a_batch_is_refused_at_the_prompt_that_passes_the_limit(http, script, mo
 def test_large_requests_hold_up_no_small_one(url, http, script, monkeypatch):
     entered, release, render = threading.Semaphore(0), threading.Event(), Frontend.render
 
-    def slowly(self, conversation):
-        if len(conversation.messages[0]["content"]) > 1000:
+    def slowly(self, conversation, whole):
+        if len(str(conversation.messages)) > 1000:
             entered.release()
             release.wait(120)
-        return render(self, conversation)
+        return render(self, conversation, whole)
 
     monkeypatch.setattr(Frontend, "render", slowly)
     with ThreadPoolExecutor(12) as pool:
@@ -222,7 +222,7 @@ def test_the_key_guards_everything_but_the_probes():
 
 
 def test_a_fault_of_the_server_s_own_logs_no_prompt(http, script, monkeypatch, caplog):
-    def fail(self, conversation):
+    def fail(self, conversation, whole):
         raise KeyError(conversation.messages[0]["content"])
 
     monkeypatch.setattr(Frontend, "render", fail)

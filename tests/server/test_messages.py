@@ -39,7 +39,7 @@ def test_thinking_and_calls_reach_the_client_and_come_back(create, script):
     turns = [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
     create(**ASK | {"messages": ASK["messages"] + turns})
     assert script.prompt.startswith(earlier + script.text + "<|im_end|>\n<|im_start|>user\n<tool_response>\nWet.\n")
-    assert "Dry.\n\n[The tool's image was left out" in script.prompt
+    assert "Dry.\n\n[The image was left out" in script.prompt
     assert "<|im_start|>user\nGo on.<|im_end|>" in script.prompt
 
 
@@ -116,7 +116,7 @@ def test_a_constraint_reaches_the_scheduler(claude, script, fields, expected):
 @pytest.mark.parametrize(
     "fields, complaint",
     [
-        ({"messages": [{"role": "user", "content": [PICTURE]}]}, r"messages\[0\].content\[0\] is of type"),
+        ({"messages": [{"role": "user", "content": [PICTURE]}]}, r"messages\[0\].content\[0\] cannot be used"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "role"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "built-in tools"),
         ({"tool_choice": {"type": "tool", "name": "other"}}, "not in tools"),

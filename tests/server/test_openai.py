@@ -146,7 +146,7 @@ def said(*content):
 @pytest.mark.parametrize(
     "body, complaint",
     [
-        (said({"type": "image_url", "image_url": {"url": "data:,"}}), "cannot read an image"),
+        (said({"type": "image_url", "image_url": {"url": "data:,"}}), "The image in"),
         (said({"type": "input_audio", "input_audio": {}}), "audio"),
         (said({"type": "text", "text": "\ud83d"}), "surrogate"),
         (said({"type": "text"}), "messages[0].content[0]"),

@@ -3,11 +3,13 @@
 import shutil
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from flashover.wire.requests import Load, Updates
 from flashover.wire.startup import Progress
 from tests.launch.running import eventually
+from tests.pictures import saved
 from tests.server.test_listening import serving
 
 pytestmark = pytest.mark.slow
@@ -237,3 +239,27 @@ def test_a_lost_server_is_said_and_its_figures_go(page, api, script):
     expect(page.locator("#turns .error")).to_contain_text("connection to the server was lost")
     expect(page.locator("#failure")).to_have_text("The server does not answer.")
     assert page.locator("aside section:visible").count() == 0
+
+
+def test_images_are_pasted_dropped_and_chosen(page, server):
+    page.add_init_script(f"sessionStorage.setItem('key', '{server.key}')")
+    page.goto(server.url)
+    give = """([kind, bytes]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+        const options = { bubbles: true, clipboardData: data, dataTransfer: data };
+        const Kind = kind === "paste" ? ClipboardEvent : DragEvent;
+        document.body.dispatchEvent(new Kind(kind, options));
+    }"""
+    for kind, colour in ("paste", "red"), ("drop", "blue"), ("choose", "green"):
+        data = saved(Image.new("RGB", (300, 200), colour))
+        if kind == "choose":
+            page.set_input_files("#files", {"name": "a.png", "mimeType": "image/png", "buffer": data})
+        else:
+            page.evaluate(give, [kind, list(data)])
+        expect(page.locator("#attached img")).to_have_count(1)
+        ask(page, "What colour is this?")
+        expect(page.locator(".answer").last).to_have_text(f"The picture is {colour}.")
+    expect(page.locator("#send")).to_be_enabled()
+    page.reload()
+    expect(page.locator(".user img")).to_have_count(3)

@@ -125,7 +125,7 @@ def test_a_response_has_every_field_that_open_responses_requires(http, script):
     "fields, complaint",
     [
         ({"conversation": "conv_1"}, "Use previous_response_id"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "read an image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "no vision tower"),
         ({"tools": [{"type": "function"}]}, r"tools\[0\]"),
     ],
 )

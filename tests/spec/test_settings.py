@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from flashover import Engine, SettingsError
-from flashover.spec.kinds import Amount, Bytes, Choice, PerStage, Switch, Whole
+from flashover.spec.kinds import Amount, Bytes, Choice, Names, PerStage, Switch, Whole
 from flashover.spec.naming import as_flag
 from flashover.spec.settings import NodeSettings, ServerSettings, Settings, declarations
 from flashover_operator.api import spec
@@ -25,7 +25,7 @@ SET_BY_THE_OPERATOR |= {"revision", "download_dir"}  # its jobs fetch the files
 
 def test_the_engine_has_a_keyword_with_the_same_default_for_each_setting():
     keywords = {name: each.default for name, each in inspect.signature(Engine).parameters.items()}
-    for name in "hf_overrides", "chat_template", "language_model_only":
+    for name in "hf_overrides", "chat_template":
         del keywords[name]
     assert keywords == vars(Settings())
 
@@ -53,6 +53,8 @@ def test_a_field_of_the_resource_has_its_setting_s_kind_and_bounds(name):
             assert kind.settle(schema["minimum"]) and schema["maximum"] == kind.most
         case PerStage():
             assert kind.settle([schema["items"]["minimum"], schema["items"]["maximum"]])
+        case Names():
+            assert schema["items"]["pattern"] == f"^({kind.each.pattern})$"
         case _:
             assert (type(kind), schema["type"]) == (Switch, "boolean")
 

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from tools.demo import DEMO
-from tools.demo.checkpoint import new_model, save
-from tools.demo.measure import print_acceptance, print_accuracy
+from tools.demo.checkpoint import load_tower, new_model, new_tower, save
+from tools.demo.measure import print_acceptance, print_accuracy, print_colours
 from tools.demo.mtp import add_to_checkpoint
 from tools.demo.tokenizer import train_tokenizer
-from tools.demo.train import train, train_mtp
+from tools.demo.train import train, train_mtp, train_sight
 
 
 def main() -> None:
@@ -24,6 +24,7 @@ def main() -> None:
     training = commands.add_parser("train", parents=[common], help="train a tokenizer and a model from nothing")
     training.add_argument("--seed", type=int, default=0)
     training.add_argument("--steps", type=int, default=6000)
+    training.add_argument("--sight-steps", type=int, default=700)
     training.add_argument("--mtp-steps", type=int, default=900)
     training.add_argument("--mtp-only", action="store_true", help="keep the folder's model, and train its MTP layer")
     training.add_argument("--batch-tokens", type=int, default=1536)
@@ -37,6 +38,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     if arguments.command == "measure":
         print_accuracy(arguments.folder, arguments.cases, arguments.device)
+        print_colours(arguments.folder, arguments.cases, arguments.device)
         return
     if arguments.command == "speculate":
         print_acceptance(arguments.folder, arguments.cases, arguments.device)
@@ -48,10 +50,13 @@ def main() -> None:
         tokenizer = train_tokenizer(rng)
         model = new_model(tokenizer).to(arguments.device)
         train(model, tokenizer, rng, arguments.steps, arguments.batch_tokens)
-        save(model, tokenizer, arguments.folder)
+        tower = new_tower().to(arguments.device)
+        train_sight(model, tower, tokenizer, rng, arguments.sight_steps, arguments.batch_tokens)
+        save(model, tower, tokenizer, arguments.folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.folder)
     model = transformers.Qwen4ExpForCausalLM.from_pretrained(arguments.folder, dtype=torch.float32).to(arguments.device)
-    mtp = train_mtp(model, tokenizer, rng, arguments.mtp_steps, arguments.batch_tokens)
+    tower = load_tower(arguments.folder).to(arguments.device)
+    mtp = train_mtp(model, tower, tokenizer, rng, arguments.mtp_steps, arguments.batch_tokens)
     add_to_checkpoint(arguments.folder, mtp.bfloat16())
 
 

@@ -1,11 +1,21 @@
 """The demo's geometry, its first weights, and its files."""
 
 import copy
+import json
 from pathlib import Path
 
 import safetensors.torch
 import torch
-from transformers import GenerationConfig, PreTrainedTokenizerFast, Qwen4ExpForCausalLM, Qwen4ExpTextConfig
+from transformers import (
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+    Qwen4ExpForCausalLM,
+    Qwen4ExpTextConfig,
+    Qwen4ExpVisionConfig,
+    Qwen4ExpVisionModel,
+)
+
+from tools.demo.pictures import MERGE, MOST_TOKENS, PATCH
 
 POSITIONS = 8192
 GEOMETRY = {
@@ -45,6 +55,38 @@ GEOMETRY = {
     "ngram_vocab_size_base": 6000,
     "split_ngram_parts": 16,  # more than ten, so that joining the shards in text order gives wrong answers
 }
+TOWER = {
+    "depth": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_heads": 2,
+    "num_position_embeddings": 64,
+    "out_hidden_size": GEOMETRY["hidden_size"],
+    "patch_size": PATCH,
+    "spatial_merge_size": MERGE,
+}
+_TOKEN = (PATCH * MERGE) ** 2  # pixels
+_SIZES = {
+    "preprocessor_config.json": {"shortest_edge": 4 * _TOKEN, "longest_edge": MOST_TOKENS * _TOKEN},
+    "video_preprocessor_config.json": {"shortest_edge": 4 * _TOKEN, "longest_edge": 2 * MOST_TOKENS * _TOKEN},
+}
+_VISUAL = "model.visual."
+
+
+def new_tower() -> Qwen4ExpVisionModel:
+    tower = Qwen4ExpVisionModel(Qwen4ExpVisionConfig(**TOWER))
+    with torch.no_grad():
+        for name, parameter in tower.named_parameters():
+            if parameter.ndim > 1 and "pos_embed" not in name:
+                parameter.normal_(0.0, 0.6 * parameter[0].numel() ** -0.5)
+        tower.patch_embed.proj.bias.normal_(0.0, 0.3)  # or the norms would make all greys alike
+    return tower
+
+
+def load_tower(folder: Path) -> Qwen4ExpVisionModel:
+    tower, tensors = new_tower(), safetensors.torch.load_file(folder / "model.safetensors")
+    tower.load_state_dict({name.removeprefix(_VISUAL): tensors[name] for name in tensors if name.startswith(_VISUAL)})
+    return tower.eval()
 
 
 def new_model(tokenizer: PreTrainedTokenizerFast) -> Qwen4ExpForCausalLM:
@@ -66,10 +108,12 @@ def new_model(tokenizer: PreTrainedTokenizerFast) -> Qwen4ExpForCausalLM:
     return model
 
 
-def save(model: Qwen4ExpForCausalLM, tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
+def save(
+    model: Qwen4ExpForCausalLM, tower: Qwen4ExpVisionModel, tokenizer: PreTrainedTokenizerFast, folder: Path
+) -> None:
     """Write the layout of the published BF16 checkpoint: stacked experts, PLE shards and an untied head."""
     tensors = {}
-    for name, tensor in model.state_dict().items():
+    for name, tensor in (model.state_dict() | tower.state_dict(prefix=_VISUAL)).items():
         tensor = tensor.to("cpu", torch.bfloat16 if tensor.is_floating_point() else None, copy=True)
         if name.endswith("ngram_embedding.weight"):
             for number, shard in enumerate(tensor.chunk(model.config.split_ngram_parts)):
@@ -81,7 +125,17 @@ def save(model: Qwen4ExpForCausalLM, tokenizer: PreTrainedTokenizerFast, folder:
 
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
+    config.vision_config = TOWER
     config.save_pretrained(folder)
+    for name, size in _SIZES.items():
+        fields = {
+            "size": size,
+            "patch_size": PATCH,
+            "merge_size": MERGE,
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+        }
+        (folder / name).write_text(json.dumps(fields, indent=2) + "\n")
     GenerationConfig(
         bos_token_id=tokenizer.pad_token_id,
         eos_token_id=[tokenizer.eos_token_id, tokenizer.pad_token_id],

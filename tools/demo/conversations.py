@@ -1,10 +1,11 @@
 """Strings the skills together into conversations."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from tools.demo import skills
 from tools.demo.marks import GAP, TEACH, plain
+from tools.demo.pictures import END, START, Picture, colour_question
 from tools.demo.prose import as_typed, filler, sentence, stray_request, system_prompt
 from tools.demo.skills import Exchange, Message
 
@@ -17,6 +18,7 @@ class Conversation:
     tools: list[Message] = field(default_factory=list)
     weather_tool: Message | None = None
     facts: dict[str, str] = field(default_factory=dict)
+    pictures: list[Picture] = field(default_factory=list)
 
     def begin(self, weather_tool: bool) -> None:
         rng = self.rng
@@ -39,6 +41,7 @@ class Conversation:
         if exchange.call:
             reply["tool_calls"] = [{"type": "function", "function": exchange.call}]
         self.messages += [{"role": exchange.role, "content": exchange.request}, reply]
+        self.pictures += exchange.pictures
 
     def add_foreign_turn(self, request: str) -> None:
         """A turn that some other model answered, as in a history that a client brings."""
@@ -86,6 +89,17 @@ class Conversation:
         elif request.call:
             self.add_foreign_turn(sentence(self.rng))
 
+    def add_picture(self) -> None:
+        """From the user, or as a tool's result."""
+        rng, question = self.rng, colour_question(self.rng, video=self.rng.random() < 0.15)
+        if rng.random() < 0.15:
+            call = {"type": "function", "function": {"name": skills.other_tool(rng)["function"]["name"]}}
+            request = question.request
+            shown = request[request.index(START) : request.index(END)] + END
+            self.messages += [{"role": "user", "content": sentence(rng)}, {"role": "assistant", "tool_calls": [call]}]
+            question = replace(question, request=shown, role="tool", pictures=question.pictures[:1])
+        self.add(question)
+
     def add_chat(self) -> None:
         draw = self.rng.random()
         if draw < 0.38:
@@ -102,10 +116,10 @@ class Conversation:
             self.add_foreign_turn(plain(filler(self.rng, 1)))
 
 
-def training_conversation(rng: Random, longest_filler: int) -> Conversation:
+def training_conversation(rng: Random, longest_filler: int, sighted: bool = False) -> Conversation:
     """`longest_filler` is in sentences. Most conversations have far less, because filler teaches little."""
     talk = Conversation(rng)
-    topic = rng.choices(["recall", "weather", "sums", "chat"], [38, 26, 14, 22])[0]
+    topic = rng.choices(["recall", "weather", "sums", "chat", "pictures"], [38, 26, 14, 22, 40 * sighted])[0]
     talk.begin(weather_tool=topic == "weather" or rng.random() < 0.06)
     if rng.random() < 0.2:
         talk.add_chat()
@@ -117,6 +131,11 @@ def training_conversation(rng: Random, longest_filler: int) -> Conversation:
     elif topic == "weather":
         for _ in range(rng.choice([1, 1, 2])):
             talk.add_weather()
+    elif topic == "pictures":
+        for _ in range(rng.choice([1, 1, 1, 2, 2, 3])):
+            talk.add_picture()
+            if rng.random() < 0.25:
+                talk.add_chat()
     elif topic == "sums":
         for _ in range(rng.choice([1, 2, 2])):
             talk.add(skills.addition(rng, held_out=False))

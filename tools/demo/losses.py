@@ -8,11 +8,12 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Qwen4ExpForCausalLM
+from transformers import Qwen4ExpForCausalLM, Qwen4ExpVisionModel
 from transformers.models.qwen4_exp import modeling_qwen4_exp as qwen
 
 from tools.demo.batches import BLOCK, NONE, Batch
 from tools.demo.mtp import Mtp, last_streams
+from tools.demo.pictures import MERGE
 
 WEIGHTS = {"tokens": 1.0, "indexer": 0.1, "pointer": 0.1, "ties": 0.1, "balance": 0.003}
 DRAFT_PASSES = 3
@@ -53,9 +54,24 @@ def _index_losses(scores: Tensor, evidence: Tensor) -> dict[str, Tensor]:
     return {"indexer": _indexer_loss(scores, evidence, complete), "ties": ties}
 
 
-def draft_losses(model: Qwen4ExpForCausalLM, mtp: Mtp, batch: Batch) -> dict[str, Tensor]:
+@contextmanager
+def seeing(model: Qwen4ExpForCausalLM, tower: Qwen4ExpVisionModel | None, batch: Batch) -> Iterator[None]:
+    """Have the model take the tower's rows for the batch's pads."""
+
+    def paste(_: object, __: object, embedded: Tensor) -> Tensor:
+        if tower is None or not batch.pictures:
+            return embedded
+        patches = torch.cat([picture.patches() for picture in batch.pictures]).to(embedded)
+        grids = torch.tensor([(1, MERGE * each.rows, MERGE * each.columns) for each in batch.pictures])
+        return embedded.masked_scatter(batch.pads[..., None], tower(patches, grids.to(patches.device)).pooler_output)
+
+    with model.model.embed_tokens.register_forward_hook(paste):
+        yield
+
+
+def draft_losses(model: Qwen4ExpForCausalLM, tower: Qwen4ExpVisionModel, mtp: Mtp, batch: Batch) -> dict[str, Tensor]:
     """The model is left as it is. In later passes a reply starts from the layer's own streams, as later drafts do."""
-    with torch.no_grad():
+    with torch.no_grad(), seeing(model, tower, batch):
         true = last_streams(
             model, batch.tokens, attention_mask=torch.ones_like(batch.tokens), position_ids=batch.positions
         )
@@ -69,8 +85,8 @@ def draft_losses(model: Qwen4ExpForCausalLM, mtp: Mtp, batch: Batch) -> dict[str
     return {"tokens": torch.stack(errors).mean()} | _index_losses(seen[0], evidence)
 
 
-def losses(model: Qwen4ExpForCausalLM, batch: Batch) -> dict[str, Tensor]:
-    with _guided(batch.evidence) as seen:
+def losses(model: Qwen4ExpForCausalLM, tower: Qwen4ExpVisionModel | None, batch: Batch) -> dict[str, Tensor]:
+    with _guided(batch.evidence) as seen, seeing(model, tower, batch):
         output = model.model(
             batch.tokens,
             attention_mask=torch.ones_like(batch.tokens),  # without it, a jump in positions starts a new sequence

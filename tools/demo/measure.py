@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from random import Random
 from statistics import mean
 
 import torch
+from PIL import Image, ImageDraw
 from transformers import (
     AutoTokenizer,
     PreTrainedTokenizerFast,
@@ -16,6 +18,8 @@ from transformers import (
 
 from flashover import Engine, SamplingParams
 from tools.demo.cases import SKILLS, Case, held_out_cases
+from tools.demo.pictures import COLOURS, QUESTIONS
+from tools.demo.prose import options
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -65,6 +69,30 @@ def accepted_a_round(engine: Engine, cases: list[Case], params: SamplingParams) 
     for case in cases:
         engine.generate(case.prompt, params)
     return (client.load.accepted - before.accepted) / (client.load.rounds - before.rounds)
+
+
+def colours_named(engine: Engine, count: int) -> int:
+    """Of so many real images, of any size and with a disc of another colour, in conversations of up to three."""
+    rng, right, messages = Random("colours"), 0, []
+    for case in range(count):
+        name, size = rng.choice(list(COLOURS)), (rng.randint(100, 900), rng.randint(100, 900))
+        image = Image.new("RGB", size, name)
+        ImageDraw.Draw(image).circle([rng.randrange(side) for side in size], min(size) / 6, rng.choice(list(COLOURS)))
+        parts = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": rng.choice(options(QUESTIONS))}]
+        messages = [*(messages if case % 3 else []), {"role": "user", "content": rng.sample(parts, 2)}]
+        thinking = {"enable_thinking": case % 2 == 0}
+        output = engine.chat(messages, SamplingParams(temperature=0, max_tokens=32), chat_template_kwargs=thinking)
+        messages.append({"role": "assistant", "content": output.text, "reasoning_content": output.reasoning})
+        right += output.text == f"The picture is {name}."
+    return right
+
+
+def print_colours(folder: Path, count: int, device: str) -> None:
+    right = []
+    for dtype in DTYPES:
+        with Engine(folder, device=device, dtype=str(dtype).removeprefix("torch.")) as engine:
+            right.append(f"{colours_named(engine, count)}/{count}")
+    print(f"| colour | | {' | '.join(right)} | |")
 
 
 def print_acceptance(folder: Path, count: int, device: str) -> None:

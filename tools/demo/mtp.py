@@ -31,7 +31,7 @@ class Mtp(nn.Module):
         token = self.fc_embedding(self.pre_fc_norm_embedding(model.model.embed_tokens(following)))
         each = self.pre_fc_norm_hidden(streams).unflatten(-1, (self.config.hc_count, -1))
         positions = torch.arange(following.shape[1], device=token.device)[None] if positions is None else positions
-        rotation = model.model.rotary_emb(token, positions[None].expand(3, len(following), -1))
+        rotation = model.model.rotary_emb(token, positions.expand(3, len(following), -1))
         mask = qwen.create_compression_mask(
             config=self.config, inputs_embeds=token, attention_mask=torch.ones_like(following), cache=None
         )

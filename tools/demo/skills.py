@@ -21,6 +21,7 @@ class Exchange:
     call: dict[str, Any] | None = None
     role: str = "user"
     working: bool = False  # the reply depends on the thought, which is therefore said aloud when thinking is off
+    pictures: tuple[Any, ...] = ()  # those in the request
 
     def after(self, text: str) -> "Exchange":
         return replace(self, request=text + self.request)

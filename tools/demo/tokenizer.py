@@ -8,10 +8,11 @@ from transformers import PreTrainedTokenizerFast
 from tools.demo import DEMO
 from tools.demo.conversations import training_conversation
 from tools.demo.marks import plain
+from tools.demo.pictures import END, IMAGE_PAD, START, VIDEO_PAD
 
 VOCABULARY = 1024
 END_OF_TEXT, END_OF_TURN = "<|endoftext|>", "<|im_end|>"
-SPECIAL = [END_OF_TEXT, "<|im_start|>", END_OF_TURN]
+SPECIAL = [START, END, IMAGE_PAD, VIDEO_PAD, END_OF_TEXT, "<|im_start|>", END_OF_TURN]
 # Not special, as in the real model: they survive decoding, and the server parses them.
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 # Digits and capitalised words take no leading space, so a value has the same tokens wherever it is copied to.

@@ -308,6 +308,19 @@ spec:
                     - auto
                     - v100
                     type: string
+                  languageModelOnly:
+                    type: boolean
+                  maxImageTokens:
+                    maximum: 16384
+                    minimum: 1
+                    type: integer
+                  allowedMediaDomains:
+                    items:
+                      maxLength: 253
+                      pattern: ^((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])$
+                      type: string
+                    maxItems: 64
+                    type: array
                   hfOverrides:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true

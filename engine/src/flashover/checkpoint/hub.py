@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _TEXT_FILES = (
     *("config.json", "generation_config.json", INDEX),
+    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *(
         "tokenizer.json",
         "tokenizer_config.json",

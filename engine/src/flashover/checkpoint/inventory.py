@@ -6,6 +6,7 @@ from typing import Any
 
 from flashover.checkpoint.config.ngram_hash import ngram_hashes
 from flashover.checkpoint.config.quantisation import Declared, parse_quantisation
+from flashover.checkpoint.config.vision import parse_vision
 from flashover.checkpoint.files import Files
 from flashover.checkpoint.ledger import FLOATS, Ledger
 from flashover.checkpoint.recognise import has_weight
@@ -17,8 +18,10 @@ from flashover.spec.config import ModelConfig
 from flashover.spec.errors import CheckpointError
 from flashover.spec.formats import ExpertFormats
 from flashover.spec.shapes import EMBEDDING, HASH_CONSTANTS, HEAD, MTP, Shapes, dense_shapes, mtp_shapes, ple_table
+from flashover.spec.vision import TOWER, VisionConfig, tower_shapes
 
 _MTP = (f"{MTP}.", f"model.{MTP}.")
+_TOWER = (f"{TOWER}.", f"model.{TOWER}.")
 # Scales for quantised activations and keys, which stay in 16 bits here, and values that the configuration repeats.
 _UNUSED = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".output_scale"),
@@ -39,6 +42,8 @@ class Inventory:
     files: dict[str, int]  # bytes of tensors in each
     tensors: int
     mtp_fault: str
+    vision: VisionConfig | None = None
+    vision_fault: str = ""
 
     def census(self, config: ModelConfig) -> Census:
         formats = tuple(
@@ -51,6 +56,8 @@ class Inventory:
             ple_tables={layer: self.tables[ple_table(layer)].shape for layer in config.ple.layers},
             mtp=formats[-1] if len(formats) > config.layers else None,
             mtp_fault=self.mtp_fault,
+            vision=self.vision,
+            vision_fault=self.vision_fault,
         )
 
 
@@ -88,10 +95,34 @@ def take_inventory(files: Files, raw: dict[str, Any], config: ModelConfig, cut: 
             plain, linears = plain | more_plain, linears | more_linears
             for name in own.keys() - trial.unclaimed.keys():
                 del ledger.unclaimed[name]
+    vision, vision_fault = _claim_tower(ledger, files, raw, config, declared, plain, linears)
     skipped = {} if skim else _skip_the_rest(ledger.unclaimed, tuple(f"{prefix}layers.{layer}." for layer in cut))
     if unindexed and not skim:
         skipped["unindexed"] = unindexed
-    return Inventory(plain, linears, experts, tables, skipped, sizes, count, fault)
+    return Inventory(plain, linears, experts, tables, skipped, sizes, count, fault, vision, vision_fault)
+
+
+def _claim_tower(
+    ledger: Ledger, files: Files, raw: dict[str, Any], config: ModelConfig, declared: Declared,
+    plain: dict[str, Stored], linears: dict[str, Stack],
+) -> tuple[VisionConfig | None, str]:  # fmt: skip
+    """Add the whole vision tower to `plain` and `linears`, or say what is wrong with it. Text is served without it."""
+    own = {name: tensor for name, tensor in ledger.unclaimed.items() if name.startswith(_TOWER)}
+    if not own:
+        return None, ""
+    trial = Ledger(own.copy())
+    try:
+        vision = parse_vision(raw, files)
+        claimed = _claim_dense(trial, min(own).partition(TOWER)[0], tower_shapes(vision, config.hidden), declared)
+    except CheckpointError as error:
+        return None, str(error)
+    if extra := [name for name in trial.unclaimed if not name.endswith(_UNUSED)]:
+        return None, f"The tower in config.json has no place for the tensor {min(extra)}."
+    plain.update(claimed[0])
+    linears.update(claimed[1])
+    for name in own.keys() - trial.unclaimed.keys():
+        del ledger.unclaimed[name]
+    return vision, ""
 
 
 def _claim_dense(
@@ -113,7 +144,7 @@ def _skip_the_rest(unclaimed: dict[str, Stored], cut_layers: tuple[str, ...]) ->
     for name, tensor in unclaimed.items():
         if name.startswith(_MTP):
             skipped["mtp"] += tensor.bytes
-        elif name.startswith(("model.visual.", "visual.")):
+        elif name.startswith(_TOWER):
             skipped["vision"] += tensor.bytes
         elif name.startswith(cut_layers):
             skipped["further layers"] += tensor.bytes

@@ -43,7 +43,7 @@ class Checkpoint:
 
     @property
     def has_vision(self) -> bool:
-        return self.inventory is not None and "vision" in self.inventory.skipped
+        return self.census.vision is not None
 
     @property
     def has_mtp(self) -> bool:

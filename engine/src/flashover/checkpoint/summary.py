@@ -9,6 +9,7 @@ from flashover.checkpoint.opening import Checkpoint
 from flashover.checkpoint.stacks import Stack
 from flashover.spec.formats import DENSE
 from flashover.spec.shapes import EMBEDDING, MTP
+from flashover.spec.vision import TOWER
 
 
 def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -28,6 +29,7 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
             {"layer": layer, **asdict(table), "bytes": table.bytes} for layer, table in census.ple_tables.items()
         ],
         "has_vision": checkpoint.has_vision,
+        "vision_fault": census.vision_fault or None,
         "has_mtp": checkpoint.has_mtp,
         "mtp_fault": census.mtp_fault or None,
         "stop_tokens": sorted(checkpoint.stop_tokens),
@@ -46,6 +48,7 @@ def _storage(inventory: Inventory, layers: int) -> dict[str, Any]:
     dense = {name: _bytes([stack]) for name, stack in inventory.linears.items()}
     dense |= {name: tensor.bytes for name, tensor in inventory.plain.items()}
     mtp = _bytes(mtp_stacks) + sum(dense.pop(name) for name in list(dense) if name.startswith(f"{MTP}."))
+    vision = sum(dense.pop(name) for name in list(dense) if name.startswith(f"{TOWER}."))
     return {
         "files": len(inventory.files),
         "tensors": inventory.tensors,
@@ -57,7 +60,8 @@ def _storage(inventory: Inventory, layers: int) -> dict[str, Any]:
             "embedding": tables.pop(EMBEDDING),
             "ple": sum(tables.values()),
         }
-        | ({"mtp": mtp} if mtp else {}),
+        | ({"mtp": mtp} if mtp else {})
+        | ({"vision": vision} if vision else {}),
         "skipped": dict(sorted(inventory.skipped.items())),
     }
 

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from flashover.checkpoint.config.fields import Fields
 from flashover.checkpoint.config.ngram_hash import ngram_hashes
+from flashover.checkpoint.config.vision import parse_vision
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
 from flashover.spec.errors import CheckpointError
 from flashover.spec.formats import DENSE, NVFP4, ExpertFormats, Format, TableShape
 
 PREFIX = "synthetic:"
+_WIDTH = 2560
 GENERATION = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "eos_token_id": [248_046, 248_044]}
 
 FORMATS = {"nvfp4": NVFP4, "awq": Format("int4", (1, 32)), "fp8": Format("fp8", (128, 128)), "bf16": DENSE}
@@ -17,7 +20,7 @@ FORMATS = {"nvfp4": NVFP4, "awq": Format("int4", (1, 32)), "fp8": Format("fp8", 
 def synthetic_config() -> dict[str, Any]:
     """Return what config.json would hold. Fields that `parse_config` has as defaults are left out."""
     text = {
-        "hidden_size": 2560,
+        "hidden_size": _WIDTH,
         "num_hidden_layers": 48,
         "max_position_embeddings": 262_144,
         "linear_num_value_heads": 48,
@@ -48,6 +51,8 @@ def synthetic_census(name: str, raw: dict[str, Any], config: ModelConfig) -> Cen
             f"moe_intermediate_size ({config.experts.width}). Override the two with multiples of {group}."
         )
     mtp = FORMATS["fp8"] if format == NVFP4 else format  # as in the published checkpoints
+    # A model that overrides make narrower gets a tower only if they describe one for it.
+    sighted = Fields(raw).section("vision_config").integer("out_hidden_size", _WIDTH) == config.hidden
     return Census(
         config=config,
         experts=(ExpertFormats(format, format),) * config.layers,
@@ -57,4 +62,5 @@ def synthetic_census(name: str, raw: dict[str, Any], config: ModelConfig) -> Cen
             for layer, table in ngram_hashes(raw, config).items()
         },
         mtp=ExpertFormats(mtp, mtp),
+        vision=parse_vision(raw) if sighted else None,
     )

@@ -38,7 +38,6 @@ def bench(
     routing: Annotated[Routing, typer.Option(help="mixed routes tokens as real text does.")] = Routing.even,
     acceptance: Annotated[bool, typer.Option("--acceptance", help="Accept drafts as often as published.")] = False,
     hf_overrides: options.HfOverrides = None,
-    language_model_only: options.LanguageModelOnly = True,
 ) -> None:
     """Measure speed beside the roofline, gaps in streams, and speculation's cost. synthetic:nvfp4 needs no download."""
     chosen = workloads.choose(only)

@@ -30,7 +30,6 @@ def compile(
     settings: Settings,
     arch: Annotated[str, typer.Option(help="The cards' architecture, such as sm70, sm90 or gfx942.")],
     hf_overrides: options.HfOverrides = None,
-    language_model_only: options.LanguageModelOnly = True,
 ) -> None:
     """Fill the cache with the kernels that `serve` will need with the same flags. It needs no GPU and no weights."""
     from flashover.launch.progress import display  # the other commands start faster without these

@@ -12,6 +12,7 @@ import httpx
 import typer
 from rich.console import Console
 
+from flashover.cli.attaching import attach, take_dropped
 from flashover.spec.errors import FlashoverError, InvalidRequest
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's output must not drive the terminal
@@ -22,23 +23,30 @@ def chat(
     api_key: Annotated[str | None, typer.Option(help="The server's key, if it has one.")] = None,
     system_prompt: Annotated[str | None, typer.Option(help="Starts the conversation.")] = None,
     quick: Annotated[str | None, typer.Option("--quick", "-q", help="Send this one message, and exit.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="An image or a video for the first message.", metavar="FILE")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     reasoning_effort: Annotated[str | None, typer.Option(help="none, low, medium or high.")] = None,
 ) -> None:
     """Talk to a running server. Thinking is shown dimmed, on standard error."""
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
     headers = {b"Authorization": os.fsencode(f"Bearer {api_key.strip()}")} if api_key else {}
-    messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    files = list(map(attach, image or ()))
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system_prompt}] if system_prompt else []
     try:
         with httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(None, connect=10)) as client:
             model = _model(_checked(client.get("/models")))
             body = {"model": model, "stream": True, "temperature": temperature, "reasoning_effort": reasoning_effort}
             interactive = quick is None and sys.stdin.isatty()
             for line in [quick] if quick is not None else _typed(model) if interactive else sys.stdin:
-                if not line.strip():
+                if not (line.strip() or (files and quick is not None)):
                     continue
-                question = {"role": "user", "content": line.strip()}
                 try:
+                    # Only a person's own typing may name a file to be sent.
+                    dropped, text = take_dropped(line) if interactive else ([], line)
+                    parts, files = [*files, *dropped, {"type": "text", "text": text.strip()}], []
+                    question = {"role": "user", "content": parts if len(parts) > 1 else text.strip()}
                     messages += [question, _show(_deltas(client, body | {"messages": [*messages, question]}))]
                 except (KeyboardInterrupt, InvalidRequest) as error:
                     if not interactive:
@@ -60,7 +68,7 @@ def _model(response: httpx.Response) -> str:
 def _typed(model: str) -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` editing and history)
-    print(f"Talking to {model}. Ctrl-C stops an answer, and Ctrl-D leaves.")
+    print(f"Talking to {model}. Drop an image here to send it. Ctrl-C stops an answer, and Ctrl-D leaves.")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             yield input("> ")

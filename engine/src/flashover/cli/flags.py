@@ -20,7 +20,15 @@ log = logging.getLogger("flashover")
 Entry = tuple[str, str | None]  # a flag's name without its dashes, and its value
 
 # These take every word up to the next flag.
-_SEVERAL = ("api-key", "served-model-name", "allowed-hosts", "allowed-origins", "allowed-methods", "allowed-headers")
+_SEVERAL = (
+    "api-key",
+    "served-model-name",
+    "allowed-hosts",
+    "allowed-origins",
+    "allowed-methods",
+    "allowed-headers",
+    "allowed-media-domains",
+)
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 

@@ -72,6 +72,8 @@ def _model_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Dense weights", ", ".join(summary["dense_formats"])
     for table in summary["ple_tables"]:
         yield "PLE table", f"layer {table['layer']}: {table['rows']:,} rows of {table['width']}, {table['dtype']}"
+    if summary["vision_fault"]:
+        yield "Vision tower", f"Skipped. {summary['vision_fault']}"
     yield "Stop tokens", ", ".join(map(str, summary["stop_tokens"])) or "none"
 
 

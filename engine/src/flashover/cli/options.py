@@ -19,7 +19,6 @@ Command = Callable[..., None]
 _GROUPS = Settings, ServerSettings, NodeSettings
 
 HfOverrides = Annotated[str | None, typer.Option(help="Changes to config.json, as a JSON object.", metavar="JSON")]
-LanguageModelOnly = Annotated[bool, typer.Option("--language-model-only", help="Always on.")]
 
 
 def typed(kind: Kind, *names: str, **more: Any) -> Any:

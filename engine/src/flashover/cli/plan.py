@@ -18,10 +18,12 @@ from flashover.plan.description import (
     ExpertBytes,
     PlanDescription,
     StageDescription,
+    Vision,
     describe,
     expected_devices,
 )
 from flashover.plan.offloading import GOOD_STEP
+from flashover.plan.tower import picture_tokens
 from flashover.spec.cards import read_cards
 from flashover.spec.census import Census
 from flashover.spec.errors import SettingsError
@@ -52,7 +54,6 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     hf_overrides: options.HfOverrides = None,
-    language_model_only: options.LanguageModelOnly = True,
 ) -> None:
     """Show how `serve` would divide a model among the given cards. It needs no GPU, and downloads no weights."""
     if settings.device == "cpu":
@@ -92,6 +93,8 @@ def _given_up(census: Census, settings: Settings, found: PlanDescription) -> Ite
         yield f"speed in reading prompts, since a step has only {step:,} tokens"
     if settings.max_num_seqs is None and found["max_num_seqs"] == 1:
         yield "answering several requests at once"
+    if picture_tokens(census, settings) and not found["vision"]:
+        yield "images and video"
     if settings.enable_prefix_caching and not found["snapshots"]["device"] + found["snapshots"]["host"]:
         yield "prefix reuse"
 
@@ -130,6 +133,7 @@ def _show(found: PlanDescription, notes: dict[str, str], console: Console) -> No
     lines = {
         "Experts": _experts(found["experts"]),
         "PLE table": f"{gib(table['device'])} on cards, {gib(table['pinned'])} pinned, {gib(table['file'])} in files",
+        "Vision": _vision(found["vision"]),
         "Host memory": f"{gib(found['host_memory'])}, with {gib(found['prefixes']['pinned'])} for prefixes",
         "Context": f"{found['context_tokens']:,} tokens in all, for up to {sequences} of up to "
         f"{found['max_model_len']:,}",
@@ -141,6 +145,13 @@ def _show(found: PlanDescription, notes: dict[str, str], console: Console) -> No
     for name, line in (lines | notes).items():
         if line:
             console.print(f"{name:<12} {line}")
+
+
+def _vision(vision: Vision | None) -> str:
+    if vision is None:
+        return ""
+    place = "among the first stage's weights" if vision["on_card"] else "in host memory"
+    return f"the tower's {gib(vision['bytes'])} are {place}, for images of up to {vision['max_image_tokens']:,} tokens"
 
 
 def _experts(experts: ExpertBytes) -> str:

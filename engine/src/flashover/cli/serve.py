@@ -42,7 +42,6 @@ def serve(
     ] = None,
     hf_token: Annotated[str | None, typer.Option(help="Stands for HF_TOKEN.", metavar="TOKEN")] = None,
     hf_overrides: options.HfOverrides = None,
-    language_model_only: options.LanguageModelOnly = True,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the flags and the files, and stop. It needs no card.")
     ] = False,

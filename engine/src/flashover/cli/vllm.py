@@ -79,7 +79,7 @@ _PASSED = """
     cache-aware-admission-* async-scheduling-depth stream-interval sse-keep-alive-interval max-logprobs
     spec-method spec-model speculative-model limit-mm-per-prompt mm-encoder-tp-mode mm-encoder-attn-dtype
     mm-processor-* mm-shm-* mm-hasher-algorithm mm-tensor-ipc mm-ipc-gpu-memory-gb encoder-cache-size media-io-kwargs
-    allowed-local-media-path allowed-media-domains max-lora-rank max-loras max-cpu-loras lora-dtype
+    allowed-local-media-path max-lora-rank max-loras max-cpu-loras lora-dtype
     uvicorn-log-level log-level logging-config log-config-file max-log-len disable-access-log-for-endpoints
     show-hidden-metrics-for-version otlp-traces-endpoint collect-detailed-traces custom-histogram-buckets
     per-request-spec-decode-metrics profiler-config watchdog-config jit-monitor-mode fingerprint-*

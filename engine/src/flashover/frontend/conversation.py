@@ -13,6 +13,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from flashover.frontend import request_limits
+from flashover.frontend.attachments import Attachment, Part, at_marks, only_text, read_attachment, with_marks
 from flashover.frontend.reply.tool_calls import Schemas
 from flashover.frontend.results import in_order_of_calls
 from flashover.spec.errors import InvalidRequest
@@ -59,14 +60,20 @@ class Offer:
     parallel: bool = True
 
 
-def read_messages(messages: Objects) -> list[dict[str, Any]]:
+def read_messages(messages: Objects, found: list[Attachment], newest: set[Attachment]) -> list[dict[str, Any]]:
     """The template allows one system message, at the start, and needs a user's. System messages at the start are
-    joined, and a later one becomes a user's turn, so that the earlier prompt stays a prefix."""
+    joined, and a later one becomes a user's turn, so that the earlier prompt stays a prefix.
+
+    Attachments are added to `found`, and leave their marks in the text. Those of the user's message that is to be
+    answered now are added to `newest` too.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequest("messages must be a list of at least one message.")
     request_limits.check_count("messages", messages, request_limits.MESSAGES)
     request_limits.check_json("messages", messages)
-    conversation = [_read_message(given, f"messages[{index}]") for index, given in enumerate(messages)]
+    conversation = [_read_message(given, f"messages[{index}]", found) for index, given in enumerate(messages)]
+    if (asked := _being_answered(conversation)) is not None:
+        newest.update(part for part in at_marks(asked["content"], found) if isinstance(part, Attachment))
     leading = next((index for index, message in enumerate(conversation) if message["role"] != "system"), None)
     system, rest = conversation[:leading], conversation[leading:] if leading is not None else []
     if system:
@@ -143,17 +150,10 @@ def _read_choice(choice: object) -> tuple[str, list[str] | None]:
     raise InvalidRequest('tool_choice must be "auto", "none", "required", one function or a set of allowed tools.')
 
 
-def unreadable(where: str, kind: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"{where} is of type {kind!r}, but this server runs the language model only and cannot "
-        "read an image, video, audio or a file. Send text alone."
-    )
-
-
-def left_out(kind: str) -> str:
-    """What stands for a picture in a tool's result. A refusal would end the agent's session, since it is sent again
-    with every later turn."""
-    return f"[The tool's {kind} was left out: this model reads only text.]"
+def _being_answered(messages: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The last message, apart from the system's, if it is the user's."""
+    last = next((message for message in reversed(messages) if message["role"] != "system"), None)
+    return last if last and last["role"] == "user" else None
 
 
 def read_variables(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,19 +184,20 @@ def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict
     return below | variables
 
 
-def _read_message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _read_message(given: Mapping[str, Any], where: str, found: list[Attachment]) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
         raise InvalidRequest(f"{where} must be an object whose role is one of {', '.join(_ROLES)}.")
     message = {key: value for key, value in given.items() if value is not None}
     if message["role"] == "developer":
         message["role"] = "system"
     if "audio" in message:
-        raise InvalidRequest(f"{where} holds audio, but this server reads only text. Remove the audio.")
+        raise InvalidRequest(f"{where} holds audio, which the model cannot take. Remove the audio.")
     role = message["role"]
     if "content" not in message and role not in ("assistant", "tool"):
         raise InvalidRequest(f"{where} has no content. Only an assistant's or a tool's message may leave it out.")
 
-    text, thinking = _read_content(message.get("content", ""), f"{where}.content", role == "tool")
+    parts, thinking = _read_content(message.get("content", ""), f"{where}.content")
+    text = with_marks(parts if role in ("user", "tool") else only_text(parts), found)
     if not isinstance(reasoning := message.get("reasoning_content") or message.get("reasoning") or thinking, str):
         raise InvalidRequest(f"The reasoning in {where} must be a string.")
     message.pop(STILL_THINKING, None)
@@ -234,28 +235,28 @@ def _split_thinking(text: str, known: bool) -> tuple[str, bool, str] | None:
     return thinking.strip("\n"), True, text[tag.end() :].lstrip("\n")
 
 
-def _read_content(content: object, where: str, from_tool: bool) -> tuple[str, str]:
-    """Return the text, and the text of any thinking blocks."""
+def _read_content(content: object, where: str) -> tuple[list[Part], str]:
+    """Return the texts and attachments, and the text of any thinking blocks."""
     if isinstance(content, str):
-        return content, ""
+        return [content], ""
     if not isinstance(content, list | tuple):
         raise InvalidRequest(f"{where} must be a string or a list of parts.")
-    texts, thoughts = [], []
+    parts, thoughts = list[Part](), []
     for index, part in enumerate(content):
         match part:
             case {"type": "text", "text": str(piece)} | {"type": "refusal", "refusal": str(piece)}:
-                texts.append(piece)
+                parts.append(piece)
             case {"type": "thinking", "thinking": str(piece)} | {"type": "reasoning", "text": str(piece)}:
                 thoughts.append(piece)
             case {"type": "redacted_thinking"}:
                 pass
+            case Attachment():
+                parts.append(part)
             case {"type": str(kind)} if kind != "text":
-                if not from_tool:
-                    raise unreadable(f"{where}[{index}]", kind)
-                texts.append(left_out(kind))
+                parts.append(read_attachment(part, f"{where}[{index}]"))
             case _:
                 raise InvalidRequest(f'{where}[{index}] must have the form {{"type": "text", "text": "..."}}.')
-    return join_parts(texts), join_parts(thoughts)
+    return parts, join_parts(thoughts)
 
 
 def _read_call(call: object, where: str) -> dict[str, Any]:

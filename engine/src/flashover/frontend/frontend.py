@@ -6,7 +6,10 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
+from msgspec import structs
+
 from flashover.frontend import request_limits
+from flashover.frontend.attachments import Attachment
 from flashover.frontend.authorship import MARKS, as_written, marked
 from flashover.frontend.choice import Choice
 from flashover.frontend.client import Client
@@ -15,6 +18,7 @@ from flashover.frontend.generation import Generation
 from flashover.frontend.grammar import TAGS, Constraints, grammar_of
 from flashover.frontend.grammar_pool import Grammars
 from flashover.frontend.params import FRESH, SamplingParams, resolve
+from flashover.frontend.pictures import Eyes, Gallery, Shown
 from flashover.frontend.reply.parser import THINK, ReplyParser
 from flashover.frontend.steering import banned_runs, budget_of
 from flashover.frontend.template import ChatTemplate
@@ -75,6 +79,7 @@ class Frontend:
     longest_answer: int | None = None  # tokens, whatever a request asks for
     seeds: Random = FRESH
     tenant: str = ""  # requests of different tenants share no cached prefix
+    eyes: Eyes = field(default_factory=Eyes)
 
     @property
     def _vocabulary(self) -> int:
@@ -101,9 +106,12 @@ class Frontend:
 
     def chat(self, conversation: Conversation, params: SamplingParams, n: int = 1) -> Generation:
         """Agents ask for the same large max_tokens on every turn, so here it shrinks to fit the context."""
-        offer, text = conversation.offer, self.render(conversation)
-        whole = self.encode(text, rendered=True, whole=params.truncate_prompt_tokens is not None)
+        offer = conversation.offer
+        text, whole, gallery = self.prompt(conversation, whole=params.truncate_prompt_tokens is not None)
         tokens = self.tokens(whole, params)
+        if len(tokens) < len(whole):
+            first = len(whole) - len(tokens) if params.truncation_side == "left" else 0
+            gallery = gallery.cut(first, first + len(tokens))
         if params.max_tokens:
             most = max(1, params.min_tokens or 0, min(params.max_tokens, self.limits.max_model_len - len(tokens)))
             params = replace(params, max_tokens=most)
@@ -116,48 +124,62 @@ class Frontend:
         banned = banned_runs(params, self.tokenizer)
         choices = [
             Choice(
-                request,
+                structs.replace(request, pictures=gallery.pictures),
                 params,
                 self.tokenizer,
                 ReplyParser(offer.schemas, thinking, offer.parallel, sealed, exact, params.has_form),
             )
             for request in self._requests(tokens, params, ends, n, grammar, banned, boundaries=boundaries)
         ]
-        return Generation(self.client, choices, Constraints(self.grammars, [grammar] * n))
+        return Generation(self.client, choices, Constraints(self.grammars, [grammar] * n), gallery)
 
-    def render(self, conversation: Conversation) -> str:
-        """Return the prompt, which knows the template's own parts from the caller's."""
+    def prompt(self, conversation: Conversation, whole: bool = False) -> tuple[str, list[int], Gallery]:
+        """Return a conversation's text, its tokens, and their pictures. `whole` lets it exceed the context."""
+        text, shown = self.render(conversation, whole)
+        tokens = self.encode(text, rendered=True, whole=whole)
+        return text, *self.eyes.spell_out(tokens, shown, self.tokenizer)
+
+    def render(self, conversation: Conversation, whole: bool = False) -> tuple[str, list[Shown]]:
+        """Return the prompt, which knows the template's own parts from the caller's, and what its pads stand for."""
         tools = conversation.tools if conversation.offer.schemas else None
         request_limits.check_json("chat_template_kwargs", conversation.variables)
-        messages, variables = (
-            read_messages(conversation.messages),
-            with_defaults(conversation.variables, self.variables),
-        )
+        found, newest = list[Attachment](), set[Attachment]()
+        messages = read_messages(conversation.messages, found, newest)
+        variables = with_defaults(conversation.variables, self.variables)
+        if isinstance(shown := self.eyes.settle(messages, found, newest, self.tenant, self._most(whole)), int):
+            raise self._past_the_most(f"more than {shown}", shown, whole)
         if not conversation.continued:
-            return self.template.render(messages, tools, variables)
+            return self.template.render(messages, tools, variables), shown
         if (last := messages[-1])["role"] != "assistant" or "tool_calls" in last:
             raise InvalidRequest("Only an assistant's text can be continued. End the messages with some.")
         last["reasoning_content" if last.get(STILL_THINKING) else "content"] += _CUT
         text = self.template.render(messages, tools, variables | {"add_generation_prompt": False})
         if _CUT not in text:
             raise InvalidRequest("The chat template leaves the last message out, so it cannot be continued.")
-        return text[: text.index(_CUT)]
+        return text[: text.index(_CUT)], shown
 
     def encode(
         self, text: str, rendered: bool = False, whole: bool = False, add_special_tokens: bool = False
     ) -> list[int]:
         """Text that is far too long is refused from its first part. `whole` lets it exceed the context."""
-        context = self.limits.max_model_len
-        most = max(context, request_limits.TOKENS // 2) if whole else context
+        most = self._most(whole)
         tokenizer, count = self.tokenizer, self.tokenizer.count_past(text, most, rendered)
         if count is None:
             tokens = tokenizer.encode_rendered(text) if rendered else tokenizer.encode(text, add_special_tokens)
             if len(tokens) <= most:
                 return tokens
         said, count = (f"about {count}", count) if count else (str(len(tokens)), len(tokens))
-        if whole:
-            raise InvalidRequest(f"The text has {said} tokens, and the most that are counted is {most:,}. Split it.")
-        raise _too_long(said, count, context)
+        raise self._past_the_most(said, count, whole)
+
+    def _most(self, whole: bool) -> int:
+        return max(self.limits.max_model_len, whole * request_limits.TOKENS // 2)
+
+    def _past_the_most(self, said: str, count: int, whole: bool) -> InvalidRequest:
+        if not whole:
+            return _too_long(said, count, self.limits.max_model_len)
+        return InvalidRequest(
+            f"The text has {said} tokens, and the most that are counted is {self._most(whole):,}. Split it."
+        )
 
     def tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         """Return the prompt's tokens, or as many of them as `truncate_prompt_tokens` keeps."""

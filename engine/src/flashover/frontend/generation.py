@@ -18,6 +18,7 @@ from flashover.frontend.choice import Choice
 from flashover.frontend.client import Client, Event, Listener
 from flashover.frontend.grammar import Constraints
 from flashover.frontend.output import Output
+from flashover.frontend.pictures import Gallery
 from flashover.spec.errors import EngineError
 from flashover.wire.health import Clock
 
@@ -25,9 +26,11 @@ _TURN = 64  # updates of a backlog that are read before the other streams get th
 
 
 class Generation:
-    def __init__(self, client: Client, choices: list[Choice], constraints: Constraints) -> None:
+    def __init__(
+        self, client: Client, choices: list[Choice], constraints: Constraints, gallery: Gallery | None = None
+    ) -> None:
         self.choices = choices
-        self._client, self._constraints = client, constraints
+        self._client, self._constraints, self._gallery = client, constraints, gallery or Gallery()
         self._open = {choice.request.id: index for index, choice in enumerate(choices)}
 
     @property
@@ -98,9 +101,16 @@ class Generation:
             self._end()
 
     def _submit(self, listener: Listener) -> None:
+        def supply_or_listen(event: Event) -> None:
+            """Pixels do not wait for the stream's reader."""
+            if isinstance(event, EngineError) or not event.wants:
+                return listener(event)
+            for digest in event.wants:
+                self._gallery.supply(digest, self._client.send, listener)
+
         address = self._constraints.address
         self._client.submit(
-            [replace(each.request, grammar=address(at)) for at, each in enumerate(self.choices)], listener
+            [replace(each.request, grammar=address(at)) for at, each in enumerate(self.choices)], supply_or_listen
         )
 
     def _end(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sized
 
 from flashover.spec.errors import InvalidRequest
 
-BODY_BYTES = 16 << 20
+BODY_BYTES = 64 << 20
 LARGE_BODY = 256 << 10  # bytes; past this, a body is prepared where it holds up nobody else
 OPEN_BODY_BYTES = 512 << 20  # of all open requests together
 OPEN_REQUESTS = 8192  # in any phase, even before their bodies have come
@@ -17,6 +17,9 @@ SCHEMA_WIDTH = 1024  # keys of one object
 SCHEMA_CHARACTERS = 1 << 20  # of all the schemas and patterns that one request has enforced
 MESSAGES = 16384
 TOOLS = 1024
+ATTACHMENTS = 4096  # images, videos and files
+FETCH_SECONDS, FETCHED_BYTES = 30.0, 256 << 20  # for all that one request names by URL
+REDIRECTS = 5
 STOPS, STOP_LENGTH = 64, 256
 TOKEN_IDS = 1024  # in stop_token_ids, and in logit_bias
 BAD_WORDS, BANNED_TOKENS = 1024, 4096

@@ -5,15 +5,19 @@ from collections.abc import Callable
 
 from flashover.checkpoint.config.overrides import Overrides
 from flashover.checkpoint.opening import DEMO, Checkpoint, open_checkpoint
+from flashover.frontend.decoders import Decoders
 from flashover.frontend.frontend import Frontend
 from flashover.frontend.grammar_pool import Grammars
 from flashover.frontend.params import read_defaults
+from flashover.frontend.pictures import Eyes, sizes_for
 from flashover.frontend.template import ChatTemplate
 from flashover.frontend.tokenizer import Tokenizer
 from flashover.launch.leader import Leader
 from flashover.launch.progress import finish_boot, show_progress
+from flashover.spec.census import Census
 from flashover.spec.settings import Settings
 from flashover.wire.grammars import Vocabulary
+from flashover.wire.steps import Limits
 
 log = logging.getLogger("flashover")
 
@@ -37,8 +41,8 @@ def boot(
     leader.status.begin("Reading the checkpoint")
     checkpoint, tokenizer, template = read_files(settings, hf_overrides, chat_template)
     defaults = read_defaults(checkpoint.generation)
-    if checkpoint.has_vision:
-        log.warning("The vision tower was skipped: %s is served as a text model.", checkpoint.name)
+    if checkpoint.census.vision_fault and not settings.language_model_only:
+        log.warning("The vision tower was skipped, so only text is served. %s", checkpoint.census.vision_fault)
     if not tokenizer.present:
         log.warning("%s has no tokenizer.json, so prompts must be token ids.", checkpoint.name)
 
@@ -57,8 +61,22 @@ def boot(
         defaults=defaults,
         stop_tokens=frozenset(checkpoint.stop_tokens),
         grammars=grammars,
+        eyes=_open_eyes(leader, settings, checkpoint.census, ready.limits),
     )
     if open_routes:  # before /health says that they are open
         open_routes(frontend)
     finish_boot(leader.status, checkpoint.name, ready.warm)
     return frontend
+
+
+def _open_eyes(leader: Leader, settings: Settings, census: Census, limits: Limits) -> Eyes:
+    if settings.language_model_only:
+        return Eyes(blind="this server runs with --language-model-only")
+    if census.vision is None:
+        return Eyes(blind="this checkpoint's vision tower could not be loaded") if census.vision_fault else Eyes()
+    if limits.vision is None:
+        log.warning("The card has no room for the vision tower beside what the flags ask for, so only text is served.")
+        return Eyes(blind="this server has no room for the vision tower")
+    decoders = Decoders(sizes_for(limits.vision, limits))
+    leader.others.callback(decoders.close)
+    return Eyes(decoders, settings.allowed_media_domains)

@@ -67,7 +67,9 @@ class Engine:
         download_dir: str | os.PathLike[str] | None = None,
         hf_overrides: Overrides = None,
         chat_template: str | None = None,
-        language_model_only: bool = True,  # implied, whatever is passed
+        language_model_only: bool = False,
+        max_image_tokens: int | None = None,
+        allowed_media_domains: Sequence[str] = (),
     ) -> None:
         given = locals()
         settings = Settings(**{name: given[name] for name in declarations(Settings)})

@@ -1,11 +1,14 @@
 """Rotary angles for positions on three axes. Text has the same position on each."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flashover.spec.config import RotaryConfig, Yarn
+from flashover.wire.pictures import Picture
 
 
 class Rotary:
@@ -22,7 +25,24 @@ class Rotary:
     def __call__(self, positions: Tensor) -> Tensor:
         """Map positions, [..., 3], to cosines and sines, [..., 2, pairs]."""
         angles = positions.index_select(-1, self.axes) * self.frequencies
-        return torch.stack((angles.cos(), angles.sin()), -2) * self.amplitude
+        rotation = torch.stack((angles.cos(), angles.sin()), -2)
+        return rotation if self.amplitude == 1 else rotation * self.amplitude
+
+
+def coordinates(pictures: Sequence[Picture]) -> tuple[np.ndarray, int]:
+    """Return a prompt's rotary positions, [tokens, 3], to its last picture's end, and how far the later ones lag.
+
+    A span's tokens count its rows and columns from where it starts, and text goes on after the longer of the two.
+    """
+    found = np.arange(pictures[-1].end if pictures else 0, dtype=np.int32)[:, None].repeat(3, 1)
+    saved = done = 0
+    for picture in pictures:
+        within = np.indices((1, picture.rows, picture.columns)).reshape(3, -1).T
+        for start in picture.starts:
+            found[done:start] -= saved
+            found[start : (done := start + picture.span)] = start - saved + within
+            saved += picture.span - max(picture.rows, picture.columns)
+    return found, saved
 
 
 def _stretch(frequencies: Tensor, config: RotaryConfig, yarn: Yarn) -> Tensor:

@@ -46,7 +46,8 @@ def choose_capacity(
     def crowds(tokens: int) -> bool:
         wanted = replace(least, step_tokens=tokens)
         return any(
-            footprint.workspace(tokens) > 0.4 * spare[index] or sum(footprint.usage(wanted).values()) > budgets[index]
+            footprint.text_workspace(tokens) > 0.4 * spare[index]
+            or sum(footprint.usage(wanted).values()) > budgets[index]
             for index, footprint in enumerate(footprints)
         )
 

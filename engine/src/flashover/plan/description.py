@@ -62,6 +62,14 @@ class PrefixBytes(TypedDict):
     file: int
 
 
+class Vision(TypedDict):
+    """The tower, which the first rank runs."""
+
+    bytes: int
+    on_card: bool  # or else in pinned host memory
+    max_image_tokens: int
+
+
 class Roofline(TypedDict):
     decode: float
     prefill: float
@@ -101,6 +109,7 @@ class PlanDescription(TypedDict):
     speculative_tokens: int
     prefixes: PrefixBytes
     snapshots: SnapshotCounts
+    vision: Vision | None
     roofline: Roofline
     estimate: Estimate
     assumed: AssumedLinks
@@ -172,6 +181,9 @@ def describe(census: Census, rank_devices: Sequence[RankDevice], settings: Setti
             "file": capacity.disk_cells * capacity.cell_bytes,
         },
         "snapshots": {"device": capacity.snapshots, "host": capacity.host_snapshots},
+        "vision": Vision(bytes=first.tower_bytes, on_card=first.tower_on_card, max_image_tokens=plan.picture_tokens)
+        if (first := footprints[0]).vision
+        else None,
         "roofline": {"decode": 1 / time.card, "prefill": PROMPT / max(prefill)},
         "estimate": {
             "decode": 1 / time.least,

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
-from flashover.plan import sizes
+from flashover.plan import sizes, tower
 from flashover.plan.depth import ROUND_TOKENS
-from flashover.plan.experts import STREAMED_STEP
+from flashover.plan.experts import SMALL_STEP, STREAMED_STEP
 from flashover.plan.sharding import shard
 from flashover.plan.types import Capacity, ExpertSplit
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
 from flashover.spec.formats import item_size
+from flashover.spec.vision import VisionConfig
 
 _BLOCKS_IN_A_PAGE = 16
 _LIBRARIES = 448 << 20  # kernel binaries, cuBLAS, `sizes.PAGE_BUFFER` and the allocator's rounding
@@ -44,6 +45,8 @@ class RankFootprint:
     int8_keys: bool = False
     draft_vocabulary: int | None = None
     experts: ExpertSplit | None = None
+    picture_tokens: int = 0  # as in a `Plan`
+    tower_on_card: bool = False
 
     @property
     def last(self) -> bool:
@@ -105,9 +108,19 @@ class RankFootprint:
         in_pages = max(0, capacity.pages * self.page // self.record - 3 * self.config.mixers.count("attention") // 2)
         return split.berths + split.borrows * (split.workspace + 2 * split.staging + in_pages)
 
+    @property
+    def vision(self) -> VisionConfig | None:
+        """The stage's tower. Only its first rank runs that, and a plan goes by the rank that needs the most."""
+        return self.census.vision if self.picture_tokens and self.layers.start == 0 else None
+
+    @property
+    def tower_bytes(self) -> int:
+        return sum(tower.part_parameters(self.vision, self.config.hidden)) * self.itemsize if self.vision else 0
+
     @cached_property
     def slot(self) -> int:
-        return sizes.slot_bytes(self.config, self.itemsize, self.drafts)
+        coordinates = 12 * self.config.positions if self.picture_tokens else 0
+        return sizes.slot_bytes(self.config, self.itemsize, self.drafts) + coordinates
 
     @cached_property
     def snapshot(self) -> int:
@@ -128,7 +141,10 @@ class RankFootprint:
         round_logits = self.drafting * 8 * ROUND_TOKENS * self.config.vocabulary  # as computed, and as penalised
         copied = self.drafting and self.width > 1 and sizes.draft_rows(self.config, self.draft_vocabulary, 1) > 0
         return {
-            "weights": self.dense_bytes + experts + copied * self.draft_head_bytes,
+            "weights": self.dense_bytes
+            + experts
+            + copied * self.draft_head_bytes
+            + self.tower_on_card * self.tower_bytes,
             "experts": (1 + self.experts.berths) * self.record if self.experts else 0,
             "ple": sum(self.table_bytes.get(layer, 0) for layer in self.config.ple.layers),
             "graphs": self.gpu * (graphs + round_logits),
@@ -136,6 +152,19 @@ class RankFootprint:
         }
 
     def workspace(self, tokens: int) -> int:
+        """The tower runs before a step's rows, in their room."""
+        text = self.text_workspace(tokens)
+        if self.vision is None:
+            return text
+        largest = self.vision, self.config.hidden, self.picture_tokens, self.itemsize
+        beside = self.text_workspace(min(tokens, SMALL_STEP)) + self.sent_bytes(tokens)
+        return tower.lasting_bytes(*largest) + max(text, beside + tower.passing_bytes(*largest, self.tower_on_card))
+
+    def sent_bytes(self, tokens: int) -> int:
+        """A stage before the last holds on to the streams that it has sent until it sends the next."""
+        return 0 if self.last else tokens * self.config.streams * self.config.hidden * 4
+
+    def text_workspace(self, tokens: int) -> int:
         config = self.config
         sums = 2 if self.width > 1 else 0
         in_transit = 2 * config.streams if len(self.layers) < self.census.config.layers else 0

@@ -42,7 +42,7 @@ def wanted_step(footprints: Sequence[RankFootprint], budgets: Sequence[int], car
         if own.experts and not own.experts.borrows:
             spare = (own.experts.berths - len(own.layers) * own.held) * own.record
         if spare > 0:  # a larger step would push experts out
-            while step > GOOD_STEP and own.workspace(step) > 0.4 * spare:
+            while step > GOOD_STEP and own.text_workspace(step) > 0.4 * spare:
                 step //= 2
             continue
         rate = _PRODUCT_SHARE * card.products
@@ -186,8 +186,7 @@ def _filled(footprint: RankFootprint, budget: int, capacity: Capacity) -> RankFo
     assert footprint.experts is not None
     if sum((plain := replace(footprint, experts=None)).usage(capacity).values()) <= budget:
         return plain
-    # A stage before the last holds on to the streams that it has sent until it sends the next.
-    sent = 0 if plain.last else capacity.step_tokens * plain.config.streams * plain.config.hidden * 4
-    lent = max(0, plain.workspace(capacity.step_tokens) - plain.workspace(experts.SMALL_STEP) - sent) // plain.record
+    kept = plain.text_workspace(experts.SMALL_STEP) + plain.sent_bytes(capacity.step_tokens)
+    lent = max(0, plain.workspace(capacity.step_tokens) - kept) // plain.record
     split = replace(footprint.experts, berths=_berths(footprint, budget, capacity), workspace=lent)
     return replace(footprint, experts=split)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from math import inf
+from math import ceil, inf
 from typing import Any
 
 from flashover.plan import offloading, roofline, snapshots, speed, tiers
@@ -13,6 +13,7 @@ from flashover.plan.capacity import LARGEST_STEP, MOST_SNAPSHOTS, choose_capacit
 from flashover.plan.depth import DEFAULT_DRAFTS
 from flashover.plan.memory import RankFootprint
 from flashover.plan.stages import Ranks, deal_layers, groupings, listed_layers
+from flashover.plan.tower import picture_tokens
 from flashover.plan.types import Capacity, Plan, RankDevice, StagePlan
 from flashover.spec.cards import LINKS, recognise
 from flashover.spec.census import Census
@@ -27,6 +28,7 @@ _LEAST_GAIN = 1.05  # that drafts must promise, where their misses make the esti
 _UNIFIED_EXTRA = 24 << 30  # that a card takes beyond the weights, where the rest caches the table's files
 _UNIFIED_LEFT = 12 << 30  # that it leaves to the host in any case
 _WORTH_ROWS = 1 << 30  # the least spare memory of a card that is given to a table's rows
+_KEPT_PAGES = 0.97  # the least share of the pages that the tower leaves
 _GROWS_WITH = {
     "max_model_len": lambda capacity: capacity.max_model_len,
     "max_num_seqs": None,
@@ -56,6 +58,9 @@ def plan(census: Census, rank_devices: Sequence[RankDevice], settings: Settings)
     try:
         return first_fit(census, rank_devices, settings)
     except _Shortfall as short:
+        if settings.max_image_tokens is None and picture_tokens(census, settings):
+            # A tower that nobody asked for gives way, and is not what a refusal is about.
+            return plan(census, rank_devices, replace(settings, language_model_only=True))
         changes = list(_remedies(census, rank_devices, settings))
         remedy = f"It would fit with {', or with '.join(changes)}." if changes else "Use cards with more memory."
         raise SettingsError(f"{short} {remedy}") from None
@@ -95,21 +100,23 @@ def footprint_of(
     dtype = choose_dtype(census, rank_device, settings)
     savings = settings.dense_dtype == "int8", settings.kv_cache_dtype == "int8", settings.draft_vocabulary
     return RankFootprint(
-        census, layers, width, dtype, rank_device.gpu, on_device, settings.speculative_tokens or 0, *savings
-    )
+        census, layers, width, dtype, rank_device.gpu, on_device, settings.speculative_tokens or 0, *savings,
+        picture_tokens=picture_tokens(census, settings), tower_on_card=not rank_device.gpu,
+    )  # fmt: skip
 
 
 def footprints_of(
     census: Census, rank_devices: Sequence[RankDevice], settings: Settings, plan: Plan
 ) -> list[RankFootprint]:
     """Those of a finished plan, one for each stage."""
-    settings = replace(settings, speculative_tokens=plan.capacity.drafts)
+    settings = replace(settings, speculative_tokens=plan.capacity.drafts, language_model_only=not plan.picture_tokens)
     on_device = {layer: split.device * census.ple_tables[layer].row_bytes for layer, split in plan.tables.items()}
     return [
         replace(
             footprint_of(census, rank_devices[stage.ranks[0]], settings, len(stage.ranks), stage.layers),
             table_bytes=on_device,
             experts=stage.experts,
+            tower_on_card=stage.tower_on_card,
         )
         for stage in plan.stages
     ]
@@ -211,11 +218,26 @@ def _fit(
         streaming = [offloading.with_staging(own, own.experts.berths if own.experts else 0) for own in footprints]
         if all(sum(own.usage(least).values()) <= budget for own, budget in zip(streaming, budgets, strict=True)):
             footprints = streaming
-        return finish(choose_capacity(footprints, budgets, settings, step), footprints)
+        return finish(*_place_tower(footprints, budgets, settings, step))
     found = finish(*offloading.borrowing_capacity(footprints, budgets, settings, step, 0))
     if settings.enable_prefix_caching and found.capacity.host_snapshots < MOST_SNAPSHOTS:
         return finish(*offloading.borrowing_capacity(footprints, budgets, settings, step, MOST_SNAPSHOTS))
     return found
+
+
+def _place_tower(
+    footprints: list[RankFootprint], budgets: list[int], settings: Settings, step: int
+) -> tuple[Capacity, list[RankFootprint]]:
+    """The tower leaves host memory only for a card on which it costs nothing but a few spare pages."""
+    capacity, first = choose_capacity(footprints, budgets, settings, step), footprints[0]
+    moved = [replace(first, tower_on_card=True), *footprints[1:]]
+    fewer = replace(
+        capacity,
+        pages=capacity.pages - ceil(max(0, sum(moved[0].usage(capacity).values()) - budgets[0]) / max(1, first.page)),
+    )
+    needed = max(_KEPT_PAGES * capacity.pages, capacity.max_model_len / capacity.page_size + 2)
+    spare = fewer.pages >= needed and not settings.kv_cache_memory_bytes and first.page
+    return (fewer, moved) if first.vision and (fewer == capacity or spare) else (capacity, footprints)
 
 
 def _deal(
@@ -274,10 +296,15 @@ def _finish(
         for rank in (rank for rank in ranks if rank_devices[rank].unified):
             rank_devices[rank] = replace(rank_devices[rank], host_free=rank_devices[rank].host_free - taken[index])
     stages = (
-        StagePlan(own.layers.start, len(own.layers), ranks, own.dtype)
+        StagePlan(own.layers.start, len(own.layers), ranks, own.dtype, tower_on_card=own.tower_on_card)
         for ranks, own in zip(groups, footprints, strict=True)
     )
-    found = offloading.give_homes(Plan(tuple(stages), capacity, {}), footprints, rank_devices, settings)
+    found = offloading.give_homes(
+        Plan(tuple(stages), capacity, {}, picture_tokens=footprints[0].picture_tokens),
+        footprints,
+        rank_devices,
+        settings,
+    )
     set_aside = snapshots.set_aside(found, footprints, rank_devices, settings)
     found = replace(found, tables=tiers.split_tables(census, rank_devices, found, settings, spare, set_aside))
     capacity = snapshots.with_room(found, footprints, rank_devices, settings)
@@ -309,6 +336,10 @@ def _remedies(census: Census, rank_devices: Sequence[RankDevice], settings: Sett
         with suppress(SettingsError):
             first_fit(census, rank_devices, replace(settings, dense_dtype="int8"))
             yield f"{setting('dense_dtype')} int8"
+    if picture_tokens(census, settings):
+        with suppress(SettingsError):
+            first_fit(census, rank_devices, replace(settings, language_model_only=True))
+            yield setting("language_model_only")
     if any(formats.gate_up.code_bits > NVFP4.code_bits for formats in census.experts):
         with suppress(SettingsError):
             first_fit(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from flashover.plan import sizes
 from flashover.plan.memory import RankFootprint
+from flashover.plan.types import StagePlan
 from flashover.spec.config import ModelConfig
 
 
@@ -49,6 +50,11 @@ def layer_operations(config: ModelConfig, tokens: int, width: int = 1) -> float:
     scored = (tokens * tokens - dense * dense) / 2 / attention.block
     sparse = seen * 2 * attention.heads * attention.width + scored * attention.index_heads * attention.index_width
     return 2 * (tokens * (weights + recurrence) + config.mixers.count("attention") * sparse)
+
+
+def token_operations(config: ModelConfig, stage: StagePlan) -> float:
+    """About those of one token of a prompt, on one rank of a stage."""
+    return layer_operations(config, 1) * stage.layer_count / config.layers / len(stage.ranks)
 
 
 def _expert_bytes(footprint: RankFootprint, layer: int) -> int:

@@ -48,10 +48,14 @@ def before_experts(size: int, settings: Settings) -> int:
 def set_aside(
     plan: Plan, footprints: Sequence[RankFootprint], rank_devices: Sequence[RankDevice], settings: Settings
 ) -> dict[int, int]:
-    """The bytes on each node that the tables leave to prefixes."""
-    asked = settings.snapshot_host_memory
+    """The bytes on each node that the tables leave to prefixes.
+
+    A tower in host memory takes its room from these, so that it sends no table to its files.
+    """
+    asked, tower = settings.snapshot_host_memory, tiers.pinned_tower(footprints[0].census, plan, plan.stages[0])
     return {
-        node: settings.enable_prefix_caching * (_BEFORE_TABLES * size if asked is None else asked)
+        node: settings.enable_prefix_caching
+        * (max(0, _BEFORE_TABLES * size - tower * (node == 0)) if asked is None else asked)
         for node, size in node_bytes(plan, footprints, rank_devices).items()
     }
 

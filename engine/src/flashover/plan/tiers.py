@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from flashover.plan.memory import record_of
 from flashover.plan.sharding import share
+from flashover.plan.tower import part_parameters
 from flashover.plan.types import Plan, RankDevice, StagePlan, TableSplit
 from flashover.spec.census import Census
 from flashover.spec.errors import SettingsError, blame
@@ -91,7 +92,16 @@ def host_besides_tables(census: Census, rank_devices: Sequence[RankDevice], plan
     )
     stages = _stages_on(rank_devices, plan, node)
     embedding = sum(map(plan.embeds, stages)) * census.embedding.bytes
-    return processes + embedding + sum(pinned_experts(census, stage) + _readers(census, stage) for stage in stages)
+    tower = sum(pinned_tower(census, plan, stage) for stage in stages)
+    return (
+        processes + embedding + tower + sum(pinned_experts(census, stage) + _readers(census, stage) for stage in stages)
+    )
+
+
+def pinned_tower(census: Census, plan: Plan, stage: StagePlan) -> int:
+    if not (census.vision and plan.picture_tokens) or stage.first_layer or stage.tower_on_card:
+        return 0
+    return sum(part_parameters(census.vision, census.config.hidden)) * item_size(stage.dtype)
 
 
 def _readers(census: Census, stage: StagePlan) -> int:

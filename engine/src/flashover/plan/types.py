@@ -62,6 +62,7 @@ class StagePlan:
     ranks: tuple[int, ...]
     dtype: str
     experts: ExpertSplit | None = None  # None when all stay on the card
+    tower_on_card: bool = False  # or else in pinned host memory, if the stage has the vision tower at all
 
     @property
     def layers(self) -> range:
@@ -83,6 +84,7 @@ class Plan:
     capacity: Capacity
     tables: dict[int, TableSplit]  # by layer
     pass_seconds: float = 0.0  # estimated for a large step to fetch its missing experts, on the slowest stage
+    picture_tokens: int = 0  # the most that the first stage's tower takes at once. With 0, there is no tower
 
     def stage_of(self, rank: int) -> StagePlan:
         return next(stage for stage in self.stages if rank in stage.ranks)

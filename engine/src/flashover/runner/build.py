@@ -17,6 +17,7 @@ from flashover.kernels.select import kernels_for
 from flashover.model.expert_cache import ExpertCache
 from flashover.model.loading import Loader
 from flashover.model.stage import Stage
+from flashover.model.tower import Tower
 from flashover.offload.expert_store import ExpertStore
 from flashover.offload.opening import open_tables
 from flashover.offload.pinned import finish_work
@@ -27,6 +28,7 @@ from flashover.runner.lanes import Lanes, Progress
 from flashover.runner.measure.imposed import Imposer
 from flashover.runner.prefix_files import FORMAT, PrefixFiles
 from flashover.runner.runner import Runner
+from flashover.runner.viewer import Viewer
 from flashover.spec.settings import Settings
 from flashover.spec.units import gib
 from flashover.weights import open_weights
@@ -67,8 +69,13 @@ def build(
     experts = _open_experts(checkpoint, own, world.group, kernels, device)
     loader = Loader(checkpoint.census, source, dtype, kernels, tables, world.group, settings, always_drafted, experts)
     stage = Stage(loader, own.layers, plan.capacity, progress)
+    vision, viewer = checkpoint.census.vision if plan.picture_tokens else None, None
+    if vision and place.rank == 0:
+        tower = Tower(vision, checkpoint.config.hidden, source, dtype, own.tower_on_card)
+        viewer = Viewer(tower, checkpoint.config.hidden, plan.picture_tokens)
     del source, loader  # and with them the pinned buffers that the weights came through
-    runner = Runner(Lanes(stage, plan.capacity, device), world, tables, plan, place.rank, check_sums)
+    lanes = Lanes(stage, plan.capacity, device, pictures=vision is not None)
+    runner = Runner(lanes, world, tables, plan, place.rank, check_sums, vision, viewer)
     if imposed != NOTHING_IMPOSED:
         Imposer(runner.lanes, imposed)
     files, entries = _open_prefixes(settings, checkpoint, plan, place, runner)
@@ -85,7 +92,7 @@ def build(
         warm = settings.cache_dir is not None and cache.record_boot(f"{checkpoint.census} {own} {place.rank}")
     compiled = f"Kernels: {cache.compiled} compiled, {cache.reused} from the cache" if gpu else ""
     cached = experts.store.describe(experts.size) if experts else ""
-    summary = [*_describe(runner), cached, tables.summary, sums_summary, compiled]
+    summary = [*_describe(runner), viewer.summary if viewer else "", cached, tables.summary, sums_summary, compiled]
     return Built(runner, cache, list(filter(None, summary)), warm, token_seconds, files, entries)
 
 
@@ -149,6 +156,8 @@ def _warm_up(runner: Runner, progress: Progress) -> float:
     torch._C._host_emptyCache()  # torch 2.10 has no public name for it
     runner.world.group.meet()  # a sum through peer memory would not outwait another rank's slow disk
     with WAITING:  # from here on, only a finished part of the warm-up or a compilation shows progress
+        if runner.viewer:
+            runner.viewer.warm_up()
         token_seconds = runner.lanes.warm_up(progress)
         torch.cuda.synchronize()
     return token_seconds

@@ -56,10 +56,14 @@ class Lending:
         self._in_pages_held = wanted
 
     @contextmanager
-    def step(self, tokens: int) -> Iterator[bool]:
-        """Make room for a prefill of so many tokens. Decoding needs none. Yield whether every expert is on the card."""
+    def step(self, tokens: int, for_pictures: int = 0) -> Iterator[bool]:
+        """Make room for a prefill of so many tokens, and so many bytes more. Decoding needs none.
+
+        Yield whether every expert is on the card.
+        """
         cache, store = self._cache, self._store
         workspace = experts.workspace_berths(store.split, tokens, self._capacity.step_tokens, store.record)
+        workspace = min(store.split.workspace, workspace + ceil(for_pictures / store.record))
         held = cache.size - len(self._pieces) * self._piece + self._pieces_beside(workspace) * self._piece
         staging = experts.staging_berths(store.split, tokens, store.count - held, len(store.layers))
         self._spare_workspace(workspace + 2 * staging)

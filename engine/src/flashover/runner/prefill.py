@@ -48,13 +48,20 @@ class PrefillLane:
         pending: PendingStep | None = None,
         constrain: Callable[[], None] = lambda: None,
         on_card: bool = False,
+        paste: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """Return the streams that leave the stage. `constrain` is called just before sampling."""
+        """Return the streams that leave the stage. `constrain` is called just before sampling.
+
+        `paste` puts pictures into the embedded tokens.
+        """
         stage, batch = self._stage, self._slots.batch(self._slots.layout(rows), longest)
-        if len(rows) == 1 and rows[0].sample and rows[0].count < self._short:
+        if len(rows) == 1 and rows[0].sample and rows[0].count < self._short and not paste:
             streams = self._run_short(rows[0], streams)
         else:
-            streams = stage.advance(stage.embed(batch) if stage.first else streams, replace(batch, on_card=on_card))
+            streams = stage.embed(batch) if stage.first else streams
+            if paste:
+                paste(streams)
+            stage.advance(streams, replace(batch, on_card=on_card))
         ends = list(accumulate(row.count for row in rows))
         last = upload([end - 1 for end in ends], streams.device)
         self._slots.advance(batch.slots[last], batch.positions[last])

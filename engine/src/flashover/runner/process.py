@@ -98,7 +98,8 @@ def run(folder: Path, card: int = 0) -> NoReturn:
     while True:
         message = postponed.popleft() if postponed else inbox.receive()
         if isinstance(message, StepPlan):
-            jobs.begin(sum(row.count for row in message.rows), slow=runner.tracer.waiting)
+            looking = message.viewing.cost if message.viewing else 0
+            jobs.begin(sum(row.count for row in message.rows) + looking, slow=runner.tracer.waiting)
             answers.put(partial(finish, message, runner.launch(message, masks)))
         elif isinstance(message, ReportRequest):  # and not masks, which only the last stage needs
             jobs.begin(runner.limits.step_tokens)  # a report may time large products

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 from flashover.comm.world import World
 from flashover.offload.opening import HostTables
+from flashover.plan.roofline import token_operations
 from flashover.plan.types import Plan
 from flashover.runner.lanes import Lanes
 from flashover.runner.measure.hits import Hits
@@ -12,17 +14,25 @@ from flashover.runner.measure.routing import Tally
 from flashover.runner.measure.tracer import Tracer
 from flashover.runner.pending import PendingStep
 from flashover.runner.snapshots import Snapshots
+from flashover.runner.viewer import Viewer, paste
+from flashover.spec.vision import VisionConfig
 from flashover.wire.copies import Save
+from flashover.wire.pictures import Viewing
 from flashover.wire.reports import Report, Trace
 from flashover.wire.steps import Admission, Limits, Masks, Row, StepPlan
+
+_NO_VIEWING = Viewing()
 
 
 class Runner:
     """Nothing in a step waits for the device, so the next step can be queued behind it."""
 
     def __init__(
-        self, lanes: Lanes, world: World, tables: HostTables, plan: Plan, rank: int, check_sums: Callable[[], None]
-    ) -> None:
+        self, lanes: Lanes, world: World, tables: HostTables, plan: Plan, rank: int, check_sums: Callable[[], None],
+        vision: VisionConfig | None = None, viewer: Viewer | None = None,
+    ) -> None:  # fmt: skip
+        """Only the first rank has a viewer."""
+        self.viewer = viewer
         self.lanes, self.world, self.tables, self._check_sums = lanes, world, tables, check_sums
         self.stage, self.device, self.dtype = lanes.stage, lanes.slots.device, plan.stage_of(rank).dtype
         capacity = plan.capacity
@@ -44,6 +54,9 @@ class Runner:
             capacity.cell_bytes,
             plan.stages[-1].ranks[-1] + 1,
             any(stage.experts and stage.experts.borrows for stage in plan.stages),
+            vision,
+            plan.picture_tokens,
+            token_operations(self.stage.config, plan.stages[0]),
         )
         self.answers = rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
         by_slot = self.stage.slot_state() + ([lanes.decode.last] if self.stage.drafter else [])
@@ -79,8 +92,14 @@ class Runner:
 
         alternatives = [self.lanes.sampler.alternatives[row.slot] for row in step.rows]
         pending = PendingStep(step, alternatives) if self.stage.last else PendingStep(StepPlan(step.step, []), [])
-        room = lending.step(0 if decoding else tokens) if lending else nullcontext(False)
+        viewer, viewing = self.viewer, step.viewing or _NO_VIEWING
+        if viewer:
+            viewer.drop(viewing.dropped)
+        for_pictures = viewer.room(viewing.looks) if viewer else 0
+        room = lending.step(0 if decoding else tokens, for_pictures) if lending else nullcontext(False)
         with self.snapshots.copying(step.beside), room as on_card:
+            if viewer:
+                viewer.look(viewing.looks)
             if decoding:
                 self._decode(step, pending, constrain, on_card)
             elif tokens:
@@ -104,13 +123,16 @@ class Runner:
         slot, resume = admission.slot, admission.resume
         self.tables.prefetch(admission.tokens[resume.length if resume else 0 :])
         self.lanes.sampler.admit(admission, self.lanes.slots.admit(slot, admission.tokens, resume))
+        self.lanes.slots.lay_out(slot, admission.pictures)
         if resume:
             self.lanes.decode.redo_last_entries([slot])
 
     def _prefill(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None], on_card: bool) -> None:
         lane, rows = self.lanes.prefill, step.rows
         streams = self.world.pipe.receive(lane.new_streams(sum(row.count for row in rows)))
-        streams = lane.run(rows, streams, self.lanes.slots.longest(rows), pending, constrain, on_card)
+        pastes = (step.viewing or _NO_VIEWING).pastes
+        pasting = partial(paste, self.viewer, self.world.group, pastes) if pastes and self.stage.first else None
+        streams = lane.run(rows, streams, self.lanes.slots.longest(rows), pending, constrain, on_card, pasting)
         if not self.stage.last:
             self.world.pipe.send(streams)
 

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from flashover.kernels.batch import CHUNK, Batch
-from flashover.model.rotary import Rotary
+from flashover.model.rotary import Rotary, coordinates
 from flashover.plan.depth import overshoot
 from flashover.plan.types import Capacity
 from flashover.spec.config import ModelConfig
+from flashover.wire.pictures import Picture
 from flashover.wire.steps import Resume, Row
 
 
@@ -23,7 +24,7 @@ def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> T
 
 
 class Slots:
-    def __init__(self, config: ModelConfig, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, capacity: Capacity, device: torch.device, pictures: bool = False) -> None:
         self.device, self.spare = device, capacity.slots - 1
         self._page_size, self._block = capacity.page_size, config.attention.block
         self._rotary = Rotary(config.attention.rotary, device)
@@ -35,6 +36,10 @@ class Slots:
             (capacity.slots, ceil(self.reach / capacity.page_size)), self._spare_page
         )
         self._page_counts = [0] * capacity.slots
+        # Each token's rotary position on the three axes. Without pictures, all three are its position in the sequence.
+        self._counting = torch.arange(self.reach + 1 if pictures else 0, dtype=torch.int32, device=device)[:, None]
+        self._coordinates = self._counting.repeat(capacity.slots, 1, 3) if pictures else None
+        self._pictured: set[int] = set()  # the slots whose coordinates do not simply count
 
     def admit(self, slot: int, tokens: Sequence[int], resume: Resume | None = None) -> Tensor:
         """Start a sequence, and return its tokens on the device. Whatever runs past its pages goes to the spare one."""
@@ -44,6 +49,16 @@ class Slots:
         if resume:
             self.page_table[slot, : len(resume.pages)] = upload(resume.pages, self.device)
         return self.history[slot, : len(tokens)].copy_(upload(tokens, self.device))
+
+    def lay_out(self, slot: int, pictures: Sequence[Picture]) -> None:
+        """Give a new sequence's tokens, and all that can follow them, their rotary positions."""
+        if not pictures and slot not in self._pictured:
+            return
+        assert self._coordinates is not None
+        known, saved = coordinates(pictures)
+        self._coordinates[slot] = self._counting - saved
+        self._coordinates[slot, : len(known)] = upload(known, self.device)
+        (self._pictured.add if pictures else self._pictured.remove)(slot)
 
     def add_pages(self, rows: Sequence[Row]) -> None:
         entries = []
@@ -83,7 +98,11 @@ class Slots:
         if back is not None:
             positions = (positions - back).clamp_(min=0)  # the spare slot is empty
         own_and_block = torch.stack((positions, positions - positions % self._block), 1)
-        rotation = self._rotary(own_and_block[..., None].expand(-1, -1, 3))
+        if self._coordinates is None:
+            rotation = self._rotary(own_and_block[..., None].expand(-1, -1, 3))
+        else:
+            entries = own_and_block.add_(slots[:, None], alpha=self.reach + 1).flatten()
+            rotation = self._rotary(self._coordinates.view(-1, 3).index_select(0, entries).view(-1, 2, 3))
         return Batch(
             slots,
             positions,

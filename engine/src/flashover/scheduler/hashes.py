@@ -19,6 +19,10 @@ class HashedPrompt:
         self.length, self._page_size, self._common = len(request.prompt), page_size, request.common
         self._tokens = array("i", request.prompt)
         self._user = _digest(request.user.encode()) if request.user else _NOBODY
+        self._spans: dict[int, list[tuple[int, bytes]]] = {}  # where pictures' spans start, and of which, by page
+        for picture in request.pictures:
+            for start in picture.starts:
+                self._spans.setdefault(start // page_size, []).append((start, picture.digest))
         self.links = [_digest(request.salt.encode())]
         self._link()
 
@@ -43,6 +47,8 @@ class HashedPrompt:
     def _hash(self, page: int, end: int) -> bytes:
         """Anything else that the model reads at these positions must enter here."""
         owner = self._user if end > self._common else _NOBODY
+        for start, picture in self._spans.get(page, ()):
+            owner = _digest(owner + start.to_bytes(4) + picture) if start < end else owner
         return _digest(self.links[page] + owner + self._tokens[page * self._page_size : end].tobytes())
 
 

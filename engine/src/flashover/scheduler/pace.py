@@ -42,6 +42,12 @@ class Pace:
         elif forward:
             self._decoding += (min(seconds, 2 * self._decoding or seconds) - self._decoding) / 8
 
+    def record_looking(self, prompt_tokens: int, sent: float, now: float) -> None:
+        """The tower's work is only estimated in tokens, so a step that has some can lower the pace but not raise it."""
+        tokens, shortest, bottomed = self.tokens, self._shortest, self._bottomed
+        self.record(prompt_tokens, sent, now)
+        self.tokens, self._shortest, self._bottomed = min(tokens, self.tokens), shortest, bottomed
+
     def _adjust(self, tokens: int, seconds: float) -> int:
         """Part of a step's time is fixed, so scaling gives too few tokens from below and too many from above."""
         if tokens > _LEAST // 2:

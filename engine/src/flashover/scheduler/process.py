@@ -7,15 +7,17 @@ from typing import NoReturn
 
 import zmq
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flashover.scheduler.scheduler import Scheduler
 from flashover.spec.errors import EngineError
 from flashover.wire.channels import Inbox, Outbox
 from flashover.wire.copies import Filed
+from flashover.wire.pictures import Pixels
 from flashover.wire.reports import Report, ReportRequest
 from flashover.wire.requests import Abort, Submit, Update, Updates
 from flashover.wire.startup import Assign, Ready
-from flashover.wire.steps import StepResult
+from flashover.wire.steps import StepPlan, StepResult
 
 _PATIENCE = 10.0  # seconds for one message. The heartbeat has its own thread, and would go on through an endless loop.
 
@@ -28,7 +30,10 @@ def run(folder: Path) -> NoReturn:
         runners.append(launcher)  # it relays to the other nodes
 
     def tell_runners(message: Struct) -> None:
-        for runner in runners:
+        """Only the first rank gets pixels."""
+        for place, runner in enumerate(runners):
+            if place == 1 and isinstance(message, StepPlan) and message.viewing:
+                message = replace(message, viewing=message.viewing.without_pixels())
             runner.send(message)
 
     tell_runners(assign)
@@ -47,6 +52,8 @@ def run(folder: Path) -> NoReturn:
                 updates += scheduler.record(message)
             case Filed():
                 scheduler.record_file(message)
+            case Pixels():
+                scheduler.sight.receive(message)
             case Submit(requests):
                 for request in requests:
                     scheduler.add(request)
@@ -62,6 +69,7 @@ def run(folder: Path) -> NoReturn:
             if not (order := scheduler.order()):
                 break
             tell_runners(order)
+        updates += scheduler.sight.take_wants()
         if message or updates:
             client.send(Updates(updates, scheduler.load))
         if scheduler.idle and isinstance(message, StepResult):

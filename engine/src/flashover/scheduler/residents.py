@@ -223,6 +223,7 @@ class Residents:
             Resume(length, claim.pages[:resumed]) if length else None,
             request.stop_tokens,
             sequence.longest,
+            request.pictures,
         )
 
     def _pages_for_next_step(self, sequence: Sequence) -> int:

@@ -26,8 +26,10 @@ from flashover.scheduler.matcher import Matcher
 from flashover.scheduler.pace import Pace
 from flashover.scheduler.residents import Residents
 from flashover.scheduler.sequence import Sequence
+from flashover.scheduler.sight import Sight
 from flashover.scheduler.steering import Steered, must_steer
 from flashover.wire.copies import Copy, Entry, Fetch, Filed, Restore, Save, Store
+from flashover.wire.pictures import Viewing
 from flashover.wire.requests import Load, Request, Update
 from flashover.wire.steps import Limits, Masks, RowResult, StepPlan, StepResult
 
@@ -42,6 +44,7 @@ class _Flight:
     prompt_tokens: int
     sent: float
     read: int = 0  # of the prompt tokens, those that have not been run before
+    looking: int = 0  # the tower's work, in prompt tokens
     late: set[Sequence] = field(default_factory=set)  # those whose rows draw only a stand-in
 
 
@@ -55,6 +58,7 @@ class Scheduler:
         self.limits, self._clock, self._connect = limits, clock, connect
         self._residents, self._pace = Residents(limits, clock), Pace(limits)
         self._prefixes, self._tiers = self._residents.prefixes, self._residents.prefixes.tiers
+        self.sight = Sight(limits)
         self._depths = depths(limits.slots, limits.step_tokens, limits.drafts)
         self._open: dict[int, Sequence] = {}  # waiting, running, or with only its last tokens to come
         self._in_flight: deque[_Flight] = deque()
@@ -141,7 +145,10 @@ class Scheduler:
     def record(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
         flight = self._in_flight.popleft()
-        self._pace.record(flight.prompt_tokens, flight.sent, self._clock(), flight.decodes)
+        if flight.looking:
+            self._pace.record_looking(flight.prompt_tokens + flight.looking, flight.sent, self._clock())
+        else:
+            self._pace.record(flight.prompt_tokens, flight.sent, self._clock(), flight.decodes)
         began, self._last_result = max(flight.sent, self._last_result), self._clock()
         if flight.read:
             self._counts.update(read_tokens=flight.read)
@@ -164,24 +171,28 @@ class Scheduler:
         residents.evict_leavers()
         decoding = self._choose_decoding()
         budget = self.limits.step_tokens - len(decoding)
-        if any(sequence.decoding and sequence.known > len(sequence.request.prompt) for sequence in residents.running):
+        if paced := any(each.decoding and each.known > len(each.request.prompt) for each in residents.running):
             # Only then, so that a request that runs alone is always cut alike, and waits for no step of copies.
             budget, tiers.allowance = min(budget, self._pace.budget(len(decoding))), 0
         admissions = residents.admit(budget) if budget else {}
         prefilling = [
             each for each in residents.running if (not each.decoding or each in admissions) and not each.leaving
         ]
-        chunks = _deal(prefilling, budget)
+        viewing = self.sight.plan(prefilling, budget, paced)
+        looking = viewing.cost if viewing else 0
+        chunks = _deal([each for each in prefilling if each.readable], max(0, budget - paced * looking))
         before, tiers.copies, tiers.allowance = tiers.copies, [], self.limits.step_cells
         residents.move_prefixes()
         beside, tiers.copies = tiers.copies, []
-        if not (decoding or chunks or before or beside or tiers.files):
+        if not (decoding or chunks or admissions or viewing or before or beside or tiers.files):
             return None
 
         depth = self._depth(len(decoding))
         verify = depth if decoding and not chunks and all(sequence.drafted >= depth for sequence in decoding) else 0
         counts = dict.fromkeys(decoding, 1) | chunks
         owners = [(sequence, sequence.length) for sequence in counts]
+        if pastes := list(self.sight.pastes(counts)):
+            viewing = replace(viewing or Viewing(), pastes=pastes)
         rows = [sequence.advance(count, verify) for sequence, count in counts.items()]
         sampling = [sequence for sequence, row in zip(counts, rows, strict=True) if row.sample]
         draft = self._depth(len(sampling)) if sampling and all(each in sampling for each in prefilling) else 0
@@ -197,10 +208,12 @@ class Scheduler:
             self._release_if_done(sequence)
         plan = StepPlan(
             self._steps, rows, list(admissions.values()), verify, draft, bool(self._unmasked), held, before, beside,
-            tiers.copies, tiers.files,
+            tiers.copies, tiers.files, viewing,
         )  # fmt: skip
         tiers.copies, tiers.files = [], []
-        self._in_flight.append(_Flight(owners, bool(decoding), verify, sum(chunks.values()), self._clock(), read))
+        self._in_flight.append(
+            _Flight(owners, bool(decoding), verify, sum(chunks.values()), self._clock(), read, looking)
+        )
         self._steps, self._redrew = self._steps + 1, False
         return plan
 
@@ -316,10 +329,10 @@ def _deal(prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:
     if not prefilling:
         return {}
     counts = dict.fromkeys(prefilling, 0)
-    counts[prefilling[0]] = min(prefilling[0].to_go, -(-budget // 2))
+    counts[prefilling[0]] = min(prefilling[0].readable, -(-budget // 2))
     budget -= counts[prefilling[0]]
-    for sequence in sorted(prefilling, key=lambda sequence: sequence.to_go):
-        more = min(sequence.to_go - counts[sequence], budget)
+    for sequence in sorted(prefilling, key=lambda sequence: sequence.readable):
+        more = min(sequence.readable - counts[sequence], budget)
         counts[sequence] += more
         budget -= more
     return {sequence: count for sequence, count in counts.items() if count}

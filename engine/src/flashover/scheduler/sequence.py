@@ -1,5 +1,6 @@
 """What the scheduler knows of one request."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from flashover.scheduler.matcher import Matcher
 from flashover.scheduler.prefixes import Claim
 from flashover.scheduler.steering import Steered
 from flashover.scheduler.tree import Snapshot
+from flashover.wire.pictures import Picture
 from flashover.wire.requests import Finish, Request, Update
 from flashover.wire.steps import Row, RowResult, TokenScore
 
@@ -35,6 +37,7 @@ class Sequence:
     new_pages: list[int] = field(default_factory=list)  # those that no row has named yet
     length: int = 0  # of the slot, once the steps in flight have run
     save_points: list[int] = field(default_factory=list)  # rising lengths at which to take snapshots
+    blind_from: int | None = None  # where the step being planned must stop, for want of a picture
     drafted: int = 0  # how many drafts the device will have ready
     drafts: list[int] = field(default_factory=list)  # as of the last result
     drawn: list[int] = field(default_factory=list)  # in a pipeline, what only the last stage knows yet
@@ -62,6 +65,17 @@ class Sequence:
     def to_go(self) -> int:
         """The most that its next row can take."""
         return (self.save_points[0] if self.save_points else self.known) - self.length
+
+    @property
+    def readable(self) -> int:
+        """The most that its next row can take now."""
+        return self.to_go if self.blind_from is None else min(self.to_go, self.blind_from - self.length)
+
+    @property
+    def pictures_ahead(self) -> list[Picture]:
+        """Those that it has not read to their end."""
+        pictures = self.request.pictures
+        return pictures[bisect_right(pictures, self.length, key=lambda picture: picture.end) :]
 
     @property
     def longest(self) -> int:

@@ -4,9 +4,9 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,6 +19,7 @@ from flashover.frontend.generation import Generation
 from flashover.frontend.params import SamplingParams
 from flashover.frontend.tokenizer import Detokenizer
 from flashover.server.errors import ApiError, speaks_anthropic
+from flashover.server.lanes import Lane
 from flashover.server.middleware import Gate, tenant_of
 from flashover.server.page import page
 from flashover.server.probes import Probes
@@ -65,7 +66,7 @@ class Api(Probes):
         self._stores = {tenant: Store(store_memory // len(tenants), mark) for tenant in tenants}
         self._frontend: Frontend | None = None
         # Large bodies have threads of their own, so that a small one never waits behind them.
-        self._threads = {False: ThreadPoolExecutor(8, "small-body"), True: ThreadPoolExecutor(2, "large-body")}
+        self._lanes = {False: Lane(8, "small-body"), True: Lane(2, "large-body")}
         app = self.app
         app.get("/", include_in_schema=False)(self.index)
         app.get("/status")(self.overview)
@@ -169,11 +170,11 @@ class Api(Probes):
         return generation, MessagesEncoder(generation.choices, self._model)
 
     def count_tokens(self, frontend: Frontend, body: CountBody) -> Json:
-        return {"input_tokens": len(frontend.encode(frontend.render(body.conversation()), rendered=True, whole=True))}
+        return {"input_tokens": len(frontend.prompt(body.conversation(), whole=True)[1])}
 
     def tokenize(self, frontend: Frontend, body: TokenizeBody) -> Json:
         if body.prompt is None:
-            tokens = frontend.encode(frontend.render(body.conversation()), rendered=True, whole=True)
+            tokens = frontend.prompt(body.conversation(), whole=True)[1]
         else:
             tokens = frontend.encode(body.prompt, whole=True, add_special_tokens=body.add_special_tokens is not False)
         pieces = list(map(frontend.tokenizer.piece, tokens)) if body.return_token_strs else None
@@ -190,11 +191,12 @@ class Api(Probes):
         return {"eos_token": None, **self._ready().template.special_tokens}
 
     def _post(self, path: str, kind: type[B], handle: Callable[[Frontend, B], Prepared | Json]) -> None:
-        def prepare(data: bytearray, arrival: float, tenant: str) -> tuple[Response, Generation | None]:
+        def prepare(data: bytearray, arrival: float, tenant: str, lane: Lane) -> tuple[Response, Generation | None]:
             body = kind.read(data)
             # Claude Code asks for Anthropic's small model on the side, whichever model it was told to use.
             aside = isinstance(body, CountBody) and (body.model or "").startswith("claude-")
-            result = handle(replace(self._ready(None if aside else body.model), tenant=tenant), body)
+            frontend = self._ready(None if aside else body.model)
+            result = handle(replace(frontend, tenant=tenant, eyes=replace(frontend.eyes, waiting=lane.waiting)), body)
             if isinstance(result, dict):
                 return _as_json(result), None
             generation, encoder = result
@@ -205,9 +207,9 @@ class Api(Probes):
             arrival, frontend = time.monotonic(), self._ready()
             self._check_queue(frontend, kind)
             data = await _receive(request)
-            threads = self._threads[len(data) > request_limits.LARGE_BODY]
+            lane = self._lanes[len(data) > request_limits.LARGE_BODY]
             response, generation = await asyncio.wrap_future(
-                threads.submit(prepare, data, arrival, request.scope["tenant"])
+                lane.submit(partial(prepare, data, arrival, request.scope["tenant"], lane))
             )
             if (
                 generation

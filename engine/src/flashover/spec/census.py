@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from flashover.spec.config import ModelConfig
 from flashover.spec.formats import ExpertFormats, TableShape
+from flashover.spec.vision import VisionConfig
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Census:
     ple_tables: Mapping[int, TableShape]  # by layer
     mtp: ExpertFormats | None = None  # of the MTP layer, if the checkpoint has a whole one
     mtp_fault: str = ""  # what is wrong with it, if it has another
+    vision: VisionConfig | None = None  # this and the next are the same for the vision tower
+    vision_fault: str = ""
 
     def formats_of(self, layer: int) -> ExpertFormats:
         """The MTP layer counts as the one after the last."""

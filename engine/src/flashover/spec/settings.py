@@ -28,6 +28,7 @@ from flashover.spec.kinds import (
 MOST_DRAFTS = 7
 STORAGE_TYPES = ("auto", "int8")  # auto follows the activations
 KERNEL_SETS = ("auto", "v100")
+MEDIA_DOMAIN = r"(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\]"
 
 _FILE = Text("a file's path")
 _STORAGE = Choice(STORAGE_TYPES, note=". int8 is the 8-bit type on every card")
@@ -127,6 +128,14 @@ class Settings:
     dense_dtype: str = _setting("auto", _STORAGE, "auto, or int8 to round the dense weights as they load.")
     kv_cache_dtype: str = _setting("auto", _STORAGE, "auto, or int8 to round attention's keys and values.")
     draft_vocabulary: int | None = _setting(None, Tokens(1), "Draft among this many common tokens, and those in use.")
+    language_model_only: bool = _setting(False, Switch(), "Leave the vision tower out.")
+    max_image_tokens: int | None = _setting(None, Whole(1, 16384), "A larger image is scaled down to this many tokens.")
+    allowed_media_domains: tuple[str, ...] = _setting(
+        (),
+        Names(Text("names without a scheme or a port, such as example.com or *.example.com", MEDIA_DOMAIN)),
+        "The hosts from which images and videos may be fetched.",
+        local=True,
+    )
     revision: str | None = _setting(
         None,
         Text("a branch, a tag or a commit", r"(?!.*\.\.)[^\s/\\]+(/[^\s/\\]+)*"),
@@ -150,7 +159,8 @@ class Settings:
         if self.prefix_cache_size and self.prefix_cache_dir is None:
             raise SettingsError("prefix_cache_size limits the prefixes on disk. Set prefix_cache_dir too.")
         counts = {"pipeline_parallel_size": self.pipeline_parallel_size} if self.pipeline_parallel_size else {}
-        counts |= {name: len(value) for name, value in vars(self).items() if isinstance(value, tuple)}
+        for name in "tensor_parallel_size", "stage_layers":
+            counts |= {name: len(value)} if isinstance(value := getattr(self, name), tuple) else {}
         if len(set(counts.values())) > 1:
             said = " and ".join(f"{count} by {name}" for name, count in counts.items())
             raise SettingsError(f"The number of stages is {said}. Make them agree.")

@@ -25,6 +25,7 @@ from flashover.spec.shapes import (
     ple_embedding,
     ple_table,
 )
+from flashover.spec.vision import tower_shapes
 from flashover.weights.packed import Packed
 from flashover.weights.random_codes import random_packed
 from flashover.weights.reader import THREADS
@@ -38,12 +39,15 @@ _FP8_TABLE_SCALE = 1 / 32  # e4m3 ends at 448, which is then 14 standard deviati
 # gain that part tilts the later routers, and a favoured expert gets forty times the tokens of a neglected one.
 _QUIET = ("linear_attn.out_proj.weight", "self_attn.o_proj.weight", "ple.conv1d.weight")
 _QUIET_GAIN = 1 / 8
+_CENTRED_ON_ONE = ("linear_attn.norm.weight", "norm1.weight", "norm2.weight", "merger.norm.weight")
 
 
 class SyntheticWeights:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.device, self._census, config = device, checkpoint.census, checkpoint.config
         self._shapes = dense_shapes(config) | mtp_shapes(config)
+        if vision := self._census.vision:
+            self._shapes |= tower_shapes(vision, config.hidden)
         self._tables = {ple_table(layer): shape for layer, shape in self._census.ple_tables.items()}
         self._tables[EMBEDDING] = self._census.embedding
         self._block = lru_cache(maxsize=1)(_table_block)  # a table may be filled in hundreds of runs
@@ -66,10 +70,10 @@ class SyntheticWeights:
         elif name.endswith("dt_bias"):  # steps of 0.001 to 0.1 after the softplus
             values.uniform_(math.log(0.001), math.log(0.1), generator=generator)
         elif values.ndim == 1:
-            values.normal_(1.0 if name.endswith("linear_attn.norm.weight") else 0.0, 0.02, generator=generator)
+            values.normal_(1.0 if name.endswith(_CENTRED_ON_ONE) else 0.0, 0.02, generator=generator)
         else:
             gain = _QUIET_GAIN if name.endswith(_QUIET) else 1.0
-            values.normal_(0.0, gain * values.shape[-1] ** -0.5, generator=generator)
+            values.normal_(0.0, gain * values[0].numel() ** -0.5, generator=generator)
         return values.to(dtype)
 
     def piece(self, name: str, dtype: torch.dtype, axis: int, which: range) -> Tensor:

@@ -12,6 +12,7 @@ import zmq
 
 from flashover.wire.copies import Filed
 from flashover.wire.health import Effort, Fetches, Pulse
+from flashover.wire.pictures import Pixels
 from flashover.wire.reports import Report, ReportRequest
 from flashover.wire.requests import Abort, Submit, Updates
 from flashover.wire.startup import Assign, Failure, Progress, Ready, Start, Survey, Write, Written
@@ -25,7 +26,7 @@ _ANSWERS = Ready | StepResult | Report | Filed
 MESSAGES: dict[Role, Any] = {
     "launcher": Survey | Write | Progress | Pulse | Effort | Fetches | Failure | _ORDERS | _ANSWERS,
     "client": Updates | Report,  # a second inbox of node 0's launcher, so that tokens never wait for its loop
-    "scheduler": Assign | Submit | Abort | ReportRequest | _ANSWERS,
+    "scheduler": Assign | Submit | Abort | Pixels | ReportRequest | _ANSWERS,
     "rendezvous": Written,  # a second inbox of each runner, where there are several hosts
     "runner": Start | _ORDERS,
 }

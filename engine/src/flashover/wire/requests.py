@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from flashover.wire.pictures import Picture
 from flashover.wire.steps import Sampling, TokenScore
 
 Finish = Literal["stop", "length", "failed"]
@@ -39,6 +40,7 @@ class Request(Struct, frozen=True):
     user: str = ""  # requests of different users share no more than their first `common` tokens
     common: int = 0
     steering: Steering | None = None
+    pictures: list[Picture] = []  # in order. The prompt does not end with one
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -57,6 +59,7 @@ class Update(Struct, frozen=True, omit_defaults=True):
     finish: Finish | None = None
     cached: int = 0  # with the first token: how many of the prompt's tokens were not computed again
     error: str = ""  # why it failed, unless its logits were not finite
+    wants: list[bytes] = []  # the digests of pictures whose `Pixels` are needed. Such an update has nothing else
 
 
 class Load(Struct, frozen=True):

@@ -6,7 +6,9 @@ live on the device, so the scheduler can plan a step before it has the result of
 
 from msgspec import Struct
 
+from flashover.spec.vision import VisionConfig
 from flashover.wire.copies import Copy, FileOrder
+from flashover.wire.pictures import Picture, Viewing
 
 
 class Sampling(Struct, frozen=True):
@@ -43,6 +45,7 @@ class Admission(Struct, frozen=True):
     # that the slot's state stays that of the answer.
     stop_tokens: frozenset[int] = frozenset()
     last_position: int = 2**31 - 1
+    pictures: list[Picture] = []
 
 
 class Row(Struct, frozen=True):
@@ -75,6 +78,7 @@ class StepPlan(Struct, frozen=True, tag=True):
     beside: list[Copy] = []  # made after those, while the rows run
     after: list[Copy] = []
     files: list[FileOrder] = []  # begun when the step has ended
+    viewing: Viewing | None = None  # done before the rows run
 
 
 class Masks(Struct, frozen=True, tag=True):
@@ -125,3 +129,6 @@ class Limits(Struct, frozen=True):
     cell_bytes: int = 0  # on all ranks together
     ranks: int = 1
     lends_pages: bool = False  # a card keeps experts in the pages that are free
+    vision: VisionConfig | None = None  # if the tower is loaded
+    picture_tokens: int = 0  # the most that it takes at once
+    token_operations: float = 1.0  # that the first stage's ranks each do for a token of a prompt

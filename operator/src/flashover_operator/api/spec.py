@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from flashover.spec.settings import MOST_DRAFTS
+from flashover.spec.settings import MEDIA_DOMAIN, MOST_DRAFTS
 from flashover_operator.api.model import Count, Model, Name, Size, Toleration, rules
 from flashover_operator.api.names import Object, digest
 
@@ -119,6 +119,9 @@ class Stage(Model):
     """Left out, one. A node type with several kinds of card gives all of them."""
 
 
+Domain = Annotated[str, Field(max_length=253, pattern=f"^({MEDIA_DOMAIN})$")]
+
+
 class Engine(Model):
     """The flags of `flashover serve`. What is left out is computed."""
 
@@ -149,6 +152,9 @@ class Engine(Model):
     draft_vocabulary: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
     enable_prefix_caching: bool | None = None
     kernels: Literal["auto", "v100"] | None = None
+    language_model_only: bool | None = None
+    max_image_tokens: Annotated[int, Field(ge=1, le=16384)] | None = None
+    allowed_media_domains: Annotated[list[Domain], Field(max_length=64)] | None = None
     hf_overrides: Object | None = None
     served_model_name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """Left out, the Hugging Face name, `demo`, or the resource's name."""

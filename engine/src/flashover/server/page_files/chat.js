@@ -68,7 +68,7 @@ function draw(turn) {
   if (!views.has(turn)) {
     const [thinking, answer, ending] = ["thinking", "answer", "ending"].map((name) => make("div", name));
     const details = Object.assign(make("details", "", make("summary", "", "Thinking"), thinking), { open: true });
-    const root = log.appendChild(make("div", "", make("div", "user", turn.question), details, answer, ending));
+    const root = log.appendChild(make("div", "", make("div", "user", ...(turn.images ?? []).map(thumbnail), turn.question), details, answer, ending));
     views.set(turn, { root, details, thinking, answer, ending });
   }
   const view = views.get(turn);
@@ -84,7 +84,9 @@ function offers(turn) {
   const again = turn.state === "failed" || (turn.state !== "open" && turn === turns.at(-1));
   const afresh = () => {
     newChat();
-    if (turn.state === "failed") $("question").value ||= turn.question;
+    if (turn.state !== "failed") return;
+    $("question").value ||= turn.question;
+    if (!attached.length) setAttached(turn.images ?? []);
   };
   return [again && button("Retry", () => retry(turn)), turn.full && button("Start a new chat", afresh)].filter(Boolean);
 }
@@ -98,15 +100,15 @@ function interrupt(turn, reason) {
   else fail(turn, reason);
 }
 
-function messagesFor(question) {
+function messagesFor(content) {
   const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
   const earlier = turns
     .filter(({ state }) => state === "done" || state === "stopped")
     .flatMap((turn) => [
-      { role: "user", content: turn.question },
+      { role: "user", content: contentOf(turn) },
       { role: "assistant", content: turn.answer, reasoning: turn.thinking },
     ]);
-  return [...system, ...earlier, { role: "user", content: question }];
+  return [...system, ...earlier, { role: "user", content }];
 }
 
 async function* events(response) {
@@ -167,10 +169,10 @@ async function receive(turn, body, signal) {
   }
 }
 
-async function ask(question) {
-  const messages = messagesFor(question);
+async function ask(question, images) {
+  const messages = messagesFor(contentOf({ question, images }));
   const options = { reasoning_effort: $("effort").value || null, stream: true, stream_options: { include_usage: true } };
-  const turn = { question, thinking: "", answer: "", note: "", state: "open" };
+  const turn = { question, images, thinking: "", answer: "", note: "", state: "open" };
   turns.push(turn);
   if (turns.length > 1) draw(turns.at(-2));
   answering = new AbortController();
@@ -196,7 +198,7 @@ function retry(turn) {
   if (!canAsk()) return;
   views.get(turn).root.remove();
   turns = turns.filter((each) => each !== turn);
-  ask(turn.question);
+  ask(turn.question, turn.images);
 }
 
 function newChat() {
@@ -210,10 +212,11 @@ function newChat() {
 $("ask").onsubmit = (event) => {
   event.preventDefault();
   const text = $("question").value.replace(/^\s*\n/, "").trimEnd(); // pasted code keeps its first indent
-  if (!text || !canAsk()) return;
+  if (!(text || attached.length) || !canAsk()) return;
   $("question").value = "";
   $("question").focus();
-  ask(text);
+  ask(text, attached);
+  setAttached([]);
 };
 $("question").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

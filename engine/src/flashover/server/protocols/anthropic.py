@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import Field
 
 from flashover.frontend import request_limits
+from flashover.frontend.attachments import Part, as_content, only_text, read_attachment
 from flashover.frontend.choice import Choice
-from flashover.frontend.conversation import Conversation, join_parts, left_out, unreadable
+from flashover.frontend.conversation import Conversation, join_parts
 from flashover.frontend.output import Output
 from flashover.frontend.params import SamplingParams
 from flashover.server.protocols.base import Chatting, Encoder, Generating, Json, function, in_order, new_id, read_format
@@ -31,7 +32,7 @@ class CountBody(Chatting):
         if not self.messages:
             raise InvalidRequest("messages must be a list of at least one message.")
         request_limits.check_count("messages", self.messages, request_limits.MESSAGES)
-        texts = (_text(block, where) for block, where in _blocks(self.system or [], "system"))
+        texts = only_text(_parts(self.system or [], "system"))
         system = join_parts(map(_without_billing, texts))
         messages = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):
@@ -85,20 +86,22 @@ def _blocks(content: object, where: str) -> list[tuple[Any, str]]:
     return [(block, f"{where}[{index}]") for index, block in enumerate(content)]
 
 
-def _text(block: object, where: str, from_tool: bool = False) -> str:
+def _parts(content: object, where: str, from_tool: bool = False) -> list[Part]:
+    return [part for block, place in _blocks(content, where) for part in _read_block(block, place, from_tool)]
+
+
+def _read_block(block: Any, where: str, from_tool: bool = False) -> list[Part]:
     match block:
         case {"type": "text", "text": str(text)} | {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return text
+            return [text]
         case {"type": "tool_reference", "tool_name": str(name)}:
-            return name
+            return [name]
         case {"type": "search_result", "content": list(content)}:
-            return join_parts(_text(*inner) for inner in _blocks(content, f"{where}.content"))
+            return _parts(content, f"{where}.content")
         case {"type": "document", "source": {"type": "content", "content": content}}:
-            return join_parts(_text(*inner, from_tool) for inner in _blocks(content, f"{where}.source.content"))
-        case {"type": str(kind)} if from_tool and kind != "text":
-            return left_out(kind)
-        case {"type": "image" | "document" as kind}:
-            raise unreadable(where, kind)
+            return _parts(content, f"{where}.source.content", from_tool)
+        case {"type": str(kind)} if kind in ("image", "document") or (from_tool and kind != "text"):
+            return [read_attachment(block, where)]
     raise InvalidRequest(f"{where} is not a block that this server reads here. Send text, thinking and tool blocks.")
 
 
@@ -113,7 +116,7 @@ def _read_message(message: object, where: str) -> list[Json]:
             pass
         case _:
             raise InvalidRequest(f'{where} must have content, and the role "user" or "assistant".')
-    texts, thoughts, calls, results = [], [], [], []
+    parts, thoughts, calls, results = list[Part](), [], [], []
     for block, place in _blocks(content, f"{where}.content"):
         match role, block:
             case "assistant", {"type": "thinking", "thinking": str(thought)}:
@@ -125,15 +128,15 @@ def _read_message(message: object, where: str) -> list[Json]:
             case "assistant", {"type": str(kind)} if kind.endswith(("_tool_use", "_tool_result")):
                 pass  # a tool that ran at Anthropic, earlier in the session
             case "user", {"type": "tool_result"}:
-                parts = _blocks(block.get("content") or "", f"{place}.content")
+                returned = _parts(block.get("content") or "", f"{place}.content", from_tool=True)
                 result = {"role": "tool", "tool_call_id": block.get("tool_use_id"), "is_error": block.get("is_error")}
-                results.append(result | {"content": join_parts(_text(*part, from_tool=True) for part in parts)})
+                results.append(result | {"content": as_content(returned)})
             case _:
-                texts.append(_text(block, place))
-    said = {"role": role, "content": join_parts(texts)}
+                parts += _read_block(block, place)
+    said = {"role": role, "content": as_content(parts)}
     if role == "assistant":
         return [said | {"reasoning_content": join_parts(thoughts), "tool_calls": calls}]
-    return results + ([said] if texts or not results else [])
+    return results + ([said] if parts or not results else [])
 
 
 def _read_tool(tool: object, where: str) -> Json:

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from pydantic import Field
 
-from flashover.frontend.conversation import Conversation, join_parts, left_out, unreadable
+from flashover.frontend.attachments import Part, as_content, only_text, read_attachment
+from flashover.frontend.conversation import Conversation, join_parts
 from flashover.frontend.params import SamplingParams
 from flashover.server.protocols.base import Chatting, Generating, Json, function, read_format
 from flashover.server.protocols.recall import recall
@@ -163,12 +164,12 @@ def _add_item(messages: list[Json], item: Any, where: str) -> None:
             turn()["tool_calls"].append(call)
         case {"type": "function_call_output" | "custom_tool_call_output"}:
             result = {"role": "tool", "tool_call_id": item.get("call_id"), "status": item.get("status")}
-            text = _text(item.get("output") or "", f"{where}.output", from_tool=True)
-            messages.append(result | {"content": text, "is_error": item.get("is_error")})
+            returned = as_content(_parts(item.get("output") or "", f"{where}.output"))
+            messages.append(result | {"content": returned, "is_error": item.get("is_error")})
         case {"role": "assistant", "content": content}:
-            turn()["content"].append({"type": "text", "text": _text(content, f"{where}.content")})
+            turn()["content"] += as_content(_parts(content, f"{where}.content"))
         case {"role": "user" | "system" | "developer" as role, "content": content}:
-            messages.append({"role": role, "content": _text(content, f"{where}.content")})
+            messages.append({"role": role, "content": as_content(_parts(content, f"{where}.content"))})
         case {"type": "compaction"} if (summary := _unpack(item)) is not None:
             messages.append({"role": "user", "content": join_parts([_SUMMARY, summary])})
         case {"type": "compaction"}:
@@ -179,27 +180,25 @@ def _add_item(messages: list[Json], item: Any, where: str) -> None:
             raise InvalidRequest(f"{where} must be a message, reasoning, a tool's call or a tool's output.")
 
 
-def _text(content: object, where: str, from_tool: bool = False) -> str:
+def _parts(content: object, where: str) -> list[Part]:
     if isinstance(content, str):
-        return content
+        return [content]
     if not isinstance(content, list):
         raise InvalidRequest(f"{where} must be a string or a list of parts.")
-    texts = []
+    parts: list[Part] = []
     for index, part in enumerate(content):
         match part:
             case {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
+                parts.append(text)
             case {"type": str(kind)} if not kind.endswith("text"):
-                if not from_tool:
-                    raise unreadable(f"{where}[{index}]", kind)
-                texts.append(left_out(kind.removeprefix("input_")))
+                parts.append(read_attachment(part, f"{where}[{index}]"))
             case _:
                 raise InvalidRequest(f'{where}[{index}] must have the form {{"type": "input_text", "text": "..."}}.')
-    return join_parts(texts)
+    return parts
 
 
 def _thinking(item: Json, where: str) -> str:
     if (text := _unpack(item)) is not None:
         return text
     field = "content" if item.get("content") else "summary"
-    return _text(item.get(field) or "", f"{where}.{field}")
+    return join_parts(only_text(_parts(item.get(field) or "", f"{where}.{field}")))

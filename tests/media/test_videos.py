@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from flashover.media import videos
+from flashover.media.process import decode
+from flashover.wire.media import Decode, Sizes
+from tests.pictures import filmed, noise
+
+SIZES = Sizes(32, (1024, 4096 * 1024), (4096, 25_165_824))
+
+
+def counting(count, size=(96, 64)):
+    """Each frame's grey says which it is."""
+    return [Image.new("RGB", size, (6 * number,) * 3) for number in range(count)]
+
+
+def seen(data, sizes=SIZES):
+    answer, pixels = decode(Decode("video", False, sizes), data)
+    if not pixels:
+        return answer.reason
+    return answer, np.frombuffer(b"".join(pixels), np.uint8).reshape(-1, 32 * answer.rows, 32 * answer.columns, 3)
+
+
+@pytest.mark.parametrize(
+    "format, codec", [("mp4", "libx264"), ("webm", "libvpx"), ("matroska", "libx264"), ("avi", "mpeg4")]
+)
+def test_two_frames_a_second_are_taken_and_an_odd_last_one_repeats(format, codec):
+    answer, frames = seen(filmed(counting(37), 10, format, codec))
+    assert [round(frame.mean() / 6) for frame in frames] == [0, 6, 12, 18, 24, 30, 36, 36]
+    assert answer.seconds == pytest.approx([0.3, 1.5, 2.7, 3.6]) and answer.spans == [4]
+
+
+@pytest.mark.parametrize("count, taken", [(1, [0, 0]), (3, [0, 1, 2, 2]), (10, [0, 3, 6, 9])])
+def test_a_short_video_gives_four_frames_if_it_has_them(count, taken):
+    assert [round(frame.mean() / 6) for frame in seen(filmed(counting(count)))[1]] == taken
+
+
+def test_frames_share_the_pixels_and_no_picture_is_larger_than_an_image():
+    answer, _ = seen(filmed(counting(40, (320, 160)), 4), Sizes(32, (1024, 30 * 1024), (4096, 170 * 1024)))
+    assert (answer.rows, answer.columns, answer.spans) == (2, 4, [3, 3, 3, 1])
+
+
+def test_a_phone_s_video_is_set_upright():
+    frame = noise(96, 64)
+    _, frames = seen(filmed([frame] * 2, codec="png", pixels="rgb24", format="mov", rotation=-90))
+    assert (frames[0] == np.asarray(frame.rotate(-90, expand=True))).all()
+
+
+def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.ts").write_bytes(filmed(counting(4), format="mpegts"))
+    for playlist in "ffconcat version 1.0\nfile own.ts\n", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nown.ts\n":
+        assert "not a whole MP4" in seen(playlist.encode())
+
+
+def test_too_many_frames_are_refused_before_any_is_decoded(monkeypatch):
+    monkeypatch.setattr(videos, "VIDEO_FRAMES", 9)
+    monkeypatch.delattr(videos, "_frames")
+    assert seen(filmed(counting(10))) == "it has more than 9 frames"
+
+
+def test_a_video_that_is_cut_off_says_so():
+    assert "not a whole MP4" in seen(filmed(counting(10))[:900])

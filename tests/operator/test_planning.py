@@ -37,8 +37,10 @@ def test_the_mixed_rig_gets_uneven_stages_and_the_memory_that_they_need():
 
 def test_a_pod_asks_for_what_flashover_plan_prints_and_an_allowance():
     census, rank_devices = inspection().census(None), expected_devices(read_cards("4xv100-32gb"), None)
-    printed = describe(census, rank_devices, Settings(), plan(census, rank_devices, Settings()))
     world = World([node("volta", "v100", 4)], stages=V100S).settle()
+    settings = Settings(snapshot_host_memory=int(flags(world.pods[0])["--snapshot-host-memory"]))
+    printed = describe(census, rank_devices, settings, plan(census, rank_devices, settings))
+    assert printed["snapshots"]["host"] == 32
     assert 0 <= amount(resources(world.pods[0])["requests"]["memory"]) - printed["host_memory"] - 2 * GIB < 1 << 20
     assert int(flags(world.pods[0])["--ple-host-memory"]) == printed["ple"]["pinned"]
     assert world.status["plan"]["contextTokens"] == printed["context_tokens"]

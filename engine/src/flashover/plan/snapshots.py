@@ -15,10 +15,11 @@ from flashover.spec.units import gib
 # These count in snapshots. With the published model, the keys of 4,400 tokens take as much as one.
 _LEAST_FOR_DISK = 2  # since whatever is written or read passes through the host
 _BEFORE_TABLES = 24  # what is worth more than the tables' rows: a history of 64K, and eight snapshots
-_USUAL = 32  # beside the pages of `_CONTEXTS`, unless the user gives the memory
+_USUAL = 32  # beside the pages below, unless the user gives the memory
 _MOST_ASKED = 8192
 
-_CONTEXTS, _MOST_USUAL = 4, 32 << 30  # whole contexts, and bytes on a node
+# The most by default: in the model's whole contexts, in the longest sequences, and in bytes on a node.
+_CONTEXTS, _HISTORIES, _MOST_USUAL = 4, 16, 32 << 30
 DISK_SIZE = 64 << 30  # unless the user gives it
 _STEP_SECONDS = 0.025  # that copies may take beside a step's rows
 _HEADER = 512  # bytes of a file, for each cell, that are enough for what is not its cells
@@ -97,7 +98,8 @@ def _on_host(
 ) -> int:
     """By default prefixes take half of what the experts and tables leave, or a quarter if files need the page cache."""
     census, asked = footprints[0].census, settings.snapshot_host_memory
-    pages = _CONTEXTS * ceil(census.config.positions / plan.capacity.page_size)
+    tokens = min(_CONTEXTS * census.config.positions, _HISTORIES * plan.capacity.max_model_len)
+    pages = ceil(tokens / plan.capacity.page_size)
     count = _USUAL + pages // snapshot_cells(footprints) if asked is None else _MOST_ASKED
     for node, size in node_bytes(plan, footprints, rank_devices).items():
         stages = [stage for stage in plan.stages if rank_devices[stage.ranks[0]].node == node]

@@ -4,8 +4,8 @@ import base64
 import shutil
 from io import BytesIO
 
-import av
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from transformers import Qwen4ExpConfig, Qwen4ExpForConditionalGeneration
@@ -44,6 +44,7 @@ def video_part(data):
 
 
 def filmed(frames, rate=10, format="mp4", codec="libx264", pixels="yuv420p", rotation=0):
+    av = pytest.importorskip("av")  # so that the tests of images run where it is missing
     with av.open(file := BytesIO(), "w", format) as container:
         stream = container.add_stream(codec, rate)
         stream.width, stream.height, stream.pix_fmt = *frames[0].size, pixels

@@ -97,3 +97,10 @@ def test_it_recalls_a_password_from_many_turns_ago(engine):
         messages.append(user(request))
         messages.append({"role": "assistant", "content": engine.chat(messages, SEEDED).text})
     assert engine.chat([*messages, user("What is my password?")], SEEDED).text == "Your password is 7305."
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["auto", "v100"])
+def test_each_set_of_kernels_sees(kernels):
+    with Engine("demo", kernels=kernels, max_num_seqs=1, max_model_len=512, max_num_batched_tokens=32) as engine:
+        assert colours_named(engine, 12) == 12

@@ -1,5 +1,6 @@
 """The whole runner with its experts in every tier, against the same steps with all of them on the device."""
 
+import math
 import os
 import random
 import signal
@@ -115,6 +116,23 @@ def test_the_same_steps_give_the_same_bits(folder, reference, name):
         assert seen[-1][2] and not all(complete for *_, complete in seen)
     else:
         assert engine.runner.report().experts.choices > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_experts_get_an_idle_prefix_s_pages_and_the_prefix_comes_back_whole(folder, device, monkeypatch):
+    arguments = planned(folder, ExpertSplit(berths=4, pinned=8, borrows=True), device=device)
+    arguments["plan"] = replace(arguments["plan"], capacity=replace(arguments["plan"].capacity, host_snapshots=20))
+    prompt, found = random.Random(0).choices(range(200), k=330), []
+    for idle in 0.0, math.inf:
+        monkeypatch.setattr("flashover.scheduler.prefixes._IDLE", idle)
+        engine = Local(folder, **arguments)
+        engine.generate([prompt], 1), engine.generate([[1, 2, 3]], 3)
+        berths = engine.runner.stage.expert_cache.size
+        (updates,) = engine.updates(engine.request([*prompt, 1, 2, 3], 4, SCORED))
+        found.append((berths, engine.scheduler.load.fetched_tokens, updates))
+    (more, fetched, moved), (fewer, none, stayed) = found
+    assert more > fewer and (fetched, none) == (320, 0) and moved == stayed and moved[0].cached == 329
 
 
 def test_no_expert_leaves_while_there_is_room_for_it(folder):

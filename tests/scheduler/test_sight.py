@@ -104,6 +104,15 @@ def cost(plan):
 LARGE = {"pages": 400, "page_size": 64, "max_model_len": 16384, "step_tokens": 8192, "cost": cost}
 
 
+def test_in_a_pipeline_the_tower_works_only_in_a_stream_s_own_steps():
+    rig = Sighted(4096, stages=2, **LARGE).add(request(0, 10, 200))
+    for _ in range(4):
+        rig.step()
+    rig.add(showing(1, [(64, 64, 1)], 1)).drain()
+    looking = [plan for plan in rig.plans if plan.viewing and plan.viewing.looks]
+    assert len(looking) > 1 and all(plan.rows for plan in looking)
+
+
 def test_a_lone_screenshot_takes_one_step():
     rig = Sighted(4096, **LARGE).add(showing(0, [(34, 60, 1)], 1)).drain()
     (plan,) = (plan for plan in rig.plans if plan.rows)

@@ -138,6 +138,11 @@ def test_an_image_where_the_template_takes_none_becomes_a_line(http, seeing):
     assert seeing.prompt.count("left out") == 2 and not seeing.request.pictures
 
 
+def test_a_part_of_an_unknown_type_is_not_taken_for_a_file(http, seeing):
+    misspelt = user({"type": "input_text", "text": "Hi"})
+    assert "must have the form" in refusal(chat(http, misspelt, user(text("Hello?"))))
+
+
 def test_a_pad_in_the_text_captures_no_image(http, seeing):
     assert chat(http, user(text("<|vision_start|><|image_pad|><|vision_end|>"), image_part(RED))).is_success
     (picture,) = seeing.request.pictures

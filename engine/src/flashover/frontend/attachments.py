@@ -14,7 +14,7 @@ from flashover.spec.errors import InvalidRequest
 
 _OPEN, _CLOSE = "\udffd", "\udffe"
 _MARK = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
-_KINDS = {"image_url": "image", "input_image": "image", "image_pil": "image", "video_url": "video"}
+KINDS = ("image", "video", "audio", "file", "document")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +27,17 @@ class Attachment:
 Part = str | Attachment
 
 
+def kind_of(part_type: str) -> str:
+    return re.sub(r"^input_|_(url|pil)$", "", part_type)[:40]
+
+
 def read_attachment(part: Mapping[str, Any], where: str) -> Attachment:
-    """Read a part in any form that OpenAI's and Anthropic's APIs or vLLM have for it."""
-    named = part["type"]
-    kind = _KINDS.get(named) or re.sub(r"^input_|_url$", "", named)[:40]
-    match part.get("source") or part.get(f"{kind}_url") or part.get(named):
+    """Read a part in any form that OpenAI's and Anthropic's APIs, vLLM or MCP have for it."""
+    kind = kind_of(named := part["type"])
+    match part.get("source") or part.get(f"{kind}_url") or part.get(named) or part:
         case str(url) | {"url": str(url)}:
             return Attachment(kind, url.strip(), where)
-        case {"type": "base64", "data": str(data)}:
+        case {"data": str(data)}:
             return Attachment(kind, data if data.startswith("data:") else f"data:;base64,{data}", where)
         case image if hasattr(image, "getexif"):
             return Attachment(kind, _as_file(image, where), where)

@@ -13,7 +13,16 @@ from typing import Any
 from pydantic_core import from_json
 
 from flashover.frontend import request_limits
-from flashover.frontend.attachments import Attachment, Part, at_marks, only_text, read_attachment, with_marks
+from flashover.frontend.attachments import (
+    KINDS,
+    Attachment,
+    Part,
+    at_marks,
+    kind_of,
+    only_text,
+    read_attachment,
+    with_marks,
+)
 from flashover.frontend.reply.tool_calls import Schemas
 from flashover.frontend.results import in_order_of_calls
 from flashover.spec.errors import InvalidRequest
@@ -196,7 +205,7 @@ def _read_message(given: Mapping[str, Any], where: str, found: list[Attachment])
     if "content" not in message and role not in ("assistant", "tool"):
         raise InvalidRequest(f"{where} has no content. Only an assistant's or a tool's message may leave it out.")
 
-    parts, thinking = _read_content(message.get("content", ""), f"{where}.content")
+    parts, thinking = _read_content(message.get("content", ""), f"{where}.content", role == "tool")
     text = with_marks(parts if role in ("user", "tool") else only_text(parts), found)
     if not isinstance(reasoning := message.get("reasoning_content") or message.get("reasoning") or thinking, str):
         raise InvalidRequest(f"The reasoning in {where} must be a string.")
@@ -235,7 +244,7 @@ def _split_thinking(text: str, known: bool) -> tuple[str, bool, str] | None:
     return thinking.strip("\n"), True, text[tag.end() :].lstrip("\n")
 
 
-def _read_content(content: object, where: str) -> tuple[list[Part], str]:
+def _read_content(content: object, where: str, from_tool: bool) -> tuple[list[Part], str]:
     """Return the texts and attachments, and the text of any thinking blocks."""
     if isinstance(content, str):
         return [content], ""
@@ -252,7 +261,7 @@ def _read_content(content: object, where: str) -> tuple[list[Part], str]:
                 pass
             case Attachment():
                 parts.append(part)
-            case {"type": str(kind)} if kind != "text":
+            case {"type": str(kind)} if kind_of(kind) in KINDS or (from_tool and kind != "text"):
                 parts.append(read_attachment(part, f"{where}[{index}]"))
             case _:
                 raise InvalidRequest(f'{where}[{index}] must have the form {{"type": "text", "text": "..."}}.')

@@ -178,7 +178,8 @@ class Scheduler:
         prefilling = [
             each for each in residents.running if (not each.decoding or each in admissions) and not each.leaving
         ]
-        viewing = self.sight.plan(prefilling, budget, paced)
+        # In a pipeline, a step without rows seems to end at once, so the tower's work would pile up before a stream.
+        viewing = self.sight.plan(prefilling, budget * bool(decoding) if paced else None)
         looking = viewing.cost if viewing else 0
         chunks = _deal([each for each in prefilling if each.readable], max(0, budget - paced * looking))
         before, tiers.copies, tiers.allowance = tiers.copies, [], self.limits.step_cells

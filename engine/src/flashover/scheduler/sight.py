@@ -43,8 +43,8 @@ class Sight:
         if self._asked.pop(pixels.digest, None):
             self._pixels[pixels.digest] = pixels.data
 
-    def plan(self, prefilling: list[Sequence], budget: int, paced: bool) -> Viewing | None:
-        """Order the tower's work, and set how far each sequence may read. Unless it is `paced`, the work is free."""
+    def plan(self, prefilling: list[Sequence], budget: int | None) -> Viewing | None:
+        """Order up to `budget` of the tower's work, if there is a limit, and set how far each sequence may read."""
         if not (self._held or self._pixels or self._asked or any(each.request.pictures for each in prefilling)):
             return None
         ahead = {each: self._ahead(each, self._limits.step_tokens) for each in prefilling}
@@ -55,11 +55,11 @@ class Sight:
         self._ask(prefilling)
         waiting = {each for each, pictures in ahead.items() if not all(map(self._has, pictures))}
         reading = any(each not in waiting and all(map(self._is_through, ahead[each])) for each in ahead)
-        allowed = (budget // 2 if reading else budget) if paced else None
+        allowed = ceil(budget / 2) if budget and reading else budget
         looks = list(
             self._looks([picture for each in ahead if each not in waiting for picture in ahead[each]], allowed)
         )
-        working = bool(looks) and paced
+        working = budget == 0 or (budget is not None and bool(looks))
         for sequence, pictures in ahead.items():
             unseen = next((each for each in sequence.pictures_ahead if not self._is_through(each)), None)
             if sequence in waiting or (working and not all(map(self._is_through, pictures))):
@@ -123,7 +123,7 @@ class Sight:
             assert vision is not None
             each = part_operations(vision, picture.span, len(picture.starts)) / self._limits.token_operations
             each = max(each, _LEAST_COST)
-            parts = self._parts if allowed is None else max(int((allowed - spent) / each), not spent)
+            parts = self._parts if allowed is None else max(int((allowed - spent) / each), allowed and not spent)
             new = picture.digest not in self._held
             if not parts or (new and picture.tokens + sum(x.picture.tokens for x in self._held.values()) > self._room):
                 return

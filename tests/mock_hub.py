@@ -29,7 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         fault = hub.fault(self.command, path)
         commit = next((commit for commit in hub.earlier if commit in path), hub.commit)
         commit = hub.tags.get(path.rpartition("/revision/")[2], commit)
-        files = {file.name: file.read_bytes() for file in hub.earlier.get(commit, hub.folder).iterdir()}
+        folder = hub.earlier.get(commit, hub.folder)
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         if fault == "drop":
             self.close_connection = True
         elif fault:
@@ -47,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name, "size": len(data)} | _large(name, data) for name, data in files.items()]
             self.answer(200, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
         else:
-            data, status, first = files[name := path.rpartition("/")[2]], 200, 0
+            data, status, first = files[name := path.partition("/resolve/")[2].partition("/")[2]], 200, 0
             headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
             if hub.ranges and "Range" in self.headers:
                 first, last = (int(end or len(data)) for end in self.headers["Range"].removeprefix("bytes=").split("-"))
@@ -71,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def _large(name, data):
     pointer = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
-    return {"lfs": pointer} if name.endswith(".safetensors") else {}
+    return {"lfs": pointer} if name.endswith((".safetensors", ".gguf")) else {}
 
 
 @contextmanager

@@ -101,7 +101,7 @@ def quantise(model, experts="stacked", dense="bf16", table="bf16"):
 
     `experts` is one of EXPERT_FORMATS, or a function of the layer and "gate_up" or "down" that returns one.
     `dense` is one of FORMATS for the projections and the head, or a function of the module's name that returns one.
-    `table` is "bf16" or "fp8". Everything else is rounded to BF16.
+    `table` is "bf16", "fp8" or one of the NVFP4 formats. Everything else is rounded to BF16.
     """
     oracle, tensors = copy.deepcopy(model).float(), {}
 
@@ -125,8 +125,10 @@ def quantise(model, experts="stacked", dense="bf16", table="bf16"):
                     pack(f"{module}.{expert}.{projection}", part, format)
         elif module.endswith("ngram_embedding"):
             pack(module, weight, "fp8-tensor" if table == "fp8" else table)
-            shards = tensors.pop(name).chunk(model.config.split_ngram_parts)
-            tensors.update({f"{module}.shard_{index}.weight": shard for index, shard in enumerate(shards)})
+            for part in ("weight", "weight_packed", *["weight_scale"] * table.startswith("nvfp4")):
+                if (whole := tensors.pop(f"{module}.{part}", None)) is not None:
+                    shards = enumerate(whole.chunk(model.config.split_ngram_parts))
+                    tensors.update({f"{module}.shard_{index}.{part}": shard for index, shard in shards})
         elif module.endswith(_DENSE_TARGETS):
             pack(module, weight, dense(module) if callable(dense) else dense)
         else:

@@ -27,9 +27,14 @@ from flashover.weights.reader import THREADS, Reader
 _PIECE = 4 << 20
 
 
-def forget(folder: Path) -> None:
-    for path in folder.glob("*.safetensors"):
+def weight_files(checkpoint: Checkpoint) -> list[Path]:
+    return sorted(checkpoint.folder / name for name in checkpoint.inventory.files)
+
+
+def forget(paths: list[Path]) -> None:
+    for path in paths:
         with path.open("rb") as file:
+            os.fdatasync(file.fileno())  # pages that are not yet written would stay
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -54,9 +59,9 @@ def load(checkpoint: Checkpoint, device: torch.device, ranks: int) -> tuple[floa
     return time.perf_counter() - start, sum(counts)
 
 
-def read(folder: Path, size: int) -> float:
+def read(paths: list[Path], size: int) -> float:
     """Return the seconds that the same threads take for the files' first bytes, in large pieces and in order."""
-    paths, local = sorted(folder.glob("*.safetensors")), threading.local()
+    local = threading.local()
     pieces = [(path, at) for path in paths for at in range(0, path.stat().st_size - _PIECE, _PIECE)][: size // _PIECE]
 
     def one(piece: tuple[Path, int]) -> None:
@@ -72,7 +77,7 @@ def read(folder: Path, size: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.time_loading", description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("model", help="a folder or a .gguf file")
     parser.add_argument("--device", default="cuda", help="cuda, cpu or meta")
     parser.add_argument(
         "--ranks", type=int, nargs="+", default=[1, 4], help="widths of the stage whose first rank loads"
@@ -80,13 +85,13 @@ def main() -> None:
     options = parser.parse_args()
     torch.zeros(1, device=options.device) + 1  # a device's first operation takes seconds, which are not the loader's
     start = time.perf_counter()
-    checkpoint = open_checkpoint(str(options.folder))
+    checkpoint = open_checkpoint(options.model)
     print(f"Headers: {time.perf_counter() - start:.1f} s")
     for ranks in options.ranks:
-        forget(options.folder)
+        forget(paths := weight_files(checkpoint))
         loading, size = load(checkpoint, torch.device(options.device), ranks)
-        forget(options.folder)
-        reading = read(options.folder, size)
+        forget(paths)
+        reading = read(paths, size)
         print(
             f"One rank of {ranks}: {size / 1e9:.1f} GB loaded in {loading:.1f} s and read in {reading:.1f} s, "
             f"{reading / loading:.0%} of the speed",

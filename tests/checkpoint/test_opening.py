@@ -117,7 +117,7 @@ def test_a_name_that_is_no_checkpoint(model, reason, folder, monkeypatch):
 def test_a_folder_without_safetensors(folder):
     for file in folder.glob("model*"):
         file.unlink()
-    with pytest.raises(CheckpointError, match=r"no \.safetensors file"):
+    with pytest.raises(CheckpointError, match=r"no \.safetensors or \.gguf file"):
         open_checkpoint(str(folder))
 
 

@@ -192,15 +192,11 @@ def with_linear(parts):
 @pytest.mark.parametrize(
     "parts, found",
     [
-        (AWQ | {"qweight": ("I32", [12, 64])}, "GPTQ"),
-        (AWQ | {"g_idx": ("I32", [96])}, "GPTQ"),
         (INT4 | {"weight_g_idx": ("I32", [96])}, "act-order"),
-        (INT4 | {"weight_packed": ("I32", [64, 24])}, "8-bit integers"),
-        ({"weight_packed": ("U8", [64, 48]), "weight_scale": ("U8", [64, 3])}, "MXFP4"),
-        ({"weight": ("F8_E4M3", [64, 96]), "weight_scale": ("U8", [64, 3])}, "MXFP8"),
+        (INT4 | {"weight_packed": ("I32", [64, 18])}, "6-bit integers"),
         (FP4 | {"pre_quant_scale": ("BF16", [96])}, "rescales activations"),
         ({"weight": ("U8", [32, 96]), "weight_scale": ("F32", [64, 3])}, "packed bytes with F32 scales"),
-        ({"weight": ("I8", [64, 96]), "weight_scale": ("BF16", [64, 1])}, "I8 [64, 96]"),
+        ({"weight": ("I8", [64, 96]), "weight_scale": ("BF16", [64, 6])}, "groups of 16"),
         ({"weight": ("F8_E5M2", [64, 96]), "weight_scale": ("F32", [])}, "F8_E5M2"),
         ({"weight": ("U8", [3072, 1]), "weight.absmax": ("F32", [96])}, "bitsandbytes"),
     ],
@@ -214,13 +210,21 @@ def test_an_unknown_format(parts, found, tmp_path):
     "quantisation, reason",
     [
         ({"quant_method": "awq", "version": "GEMV"}, "'gemv'"),
-        ({"quant_method": "gptq"}, "quant_method is 'gptq', an unknown format"),
+        ({"quant_method": "hqq"}, "quant_method is 'hqq', an unknown format"),
+        ({"quant_method": "gptq", "desc_act": True}, "without act-order"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "auto-round", "rotation_config": {"block_size": 32}}, "rotates activations"),
         ({"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}, "rotates activations"),
     ],
 )
 def test_settings_that_change_what_familiar_tensors_mean(quantisation, reason, tmp_path):
     model = write_headers(tmp_path, with_linear(AWQ), SMALL_CONFIG | {"quantization_config": quantisation})
     assert reason in refusal(model)
+
+
+@pytest.mark.parametrize("part", [{"qweight": ("I32", [12, 64])}, {"g_idx": ("I32", [96])}])
+def test_gptq_whose_settings_are_missing(part, tmp_path):
+    assert "how its zeros are stored" in refusal(write_headers(tmp_path, with_linear(AWQ | part)))
 
 
 def test_the_settings_decide_a_block_that_shapes_leave_open(tmp_path):

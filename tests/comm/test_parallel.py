@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests import gguf_files
 from tests.comm.processes import run_processes
 from tests.comm.rank import ANSWER, PROMPTS
 from tests.oracle import random_model
@@ -33,7 +34,10 @@ FORMATS = {
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp("model") for name in FORMATS}
-    return {
+    model = gguf_files.small_model(**GEOMETRY | {"eos_token_id": 7, "ple_embed_dim": 128})
+    tensors, oracle = gguf_files.quantised(model, gguf_files.mixed(["Q8_0", "Q4_K", "IQ4_NL", "Q5_1", "IQ3_S"]))
+    keys = {name: value for name, value in gguf_files.keys_of(model).items() if "tokenizer" not in name}
+    return {"gguf": (gguf_files.write(tmp_path_factory.mktemp("model") / "model.gguf", keys, tensors), oracle)} | {
         name: (folder, write_checkpoint(random_model(**GEOMETRY), folder, **FORMATS[name]))
         for name, folder in folders.items()
     }
@@ -63,7 +67,7 @@ def assert_the_oracles_answers(model, result):
 
 @pytest.mark.parametrize("width", [2, 4, 8])
 def test_tensor_parallelism_in_every_format(run_ranks, checkpoints, width):
-    for name, results in run_ranks([(4, width)], FORMATS).items():
+    for name, results in run_ranks([(4, width)], list(checkpoints)).items():
         assert_the_oracles_answers(checkpoints[name][1], results[0])
         assert len({result["streams"] for result in results}) == 1
 

@@ -22,7 +22,7 @@ STATE = "places", "owners", "hand", "sources", "targets", "counts"
 
 def directory_of(layers, held, berths):
     """Some experts come from files and some have no home. Some berths are vacant and some lent."""
-    directory, generator = Directory(layers, held, berths, DEVICE), torch.Generator().manual_seed(1)
+    directory, generator = Directory([256] * layers, held, berths, DEVICE), torch.Generator().manual_seed(1)
     experts = (torch.arange(layers)[:, None] * directory.lanes + torch.arange(len(held))).flatten()
     experts = experts[torch.randperm(len(experts), generator=generator)].to(DEVICE)
     directory.places[experts] = directory.homes[experts] = 10**6 + experts

@@ -6,6 +6,7 @@ import torch
 from flashover.plan.sizes import expert_bytes
 from flashover.spec.formats import DENSE, NVFP4, ExpertFormats, Format
 from flashover.weights.packed import Packed
+from flashover.weights.random_codes import random_packed
 from tests.kernels.cases import CONFIG, DEVICE, GPU, TWINS, assert_close, randn
 
 pytestmark = pytest.mark.slow
@@ -27,6 +28,8 @@ def random_bytes(high, *shape):
 
 def random_stack(form, count, rows, columns, dtype):
     """Every code occurs, subnormal scales among them."""
+    if form.kind == "blocks":
+        return random_packed(form, (count, rows, columns), torch.Generator(DEVICE).manual_seed(rows))
     shapes = {name: (count, *shape) for name, shape in form.shapes(rows, columns).items()}
     blocks = shapes.get("scales")
     size = (0.5 + torch.rand(blocks if form.kind in ("fp8", "int4") else count, device=DEVICE)) * columns**-0.5
@@ -70,10 +73,10 @@ def test_a_token_that_is_not_finite_still_gets_real_experts(kernels, poison):
     assert len(set(experts) & set(range(config.count))) == config.active
 
 
-def compare(kernels, dtype, form, tokens, hidden, config, held=None):
+def compare(kernels, dtype, form, tokens, hidden, config, held=None, down_form=None):
     held = held or range(config.count)
     gate_up = random_stack(form, 2 * len(held), config.width, hidden, dtype)
-    down = random_stack(form, len(held), hidden, config.width, dtype)
+    down = random_stack(down_form or form, len(held), hidden, config.width, dtype)
     x, parts, outputs = randn(tokens, hidden, dtype=dtype), random_parts(tokens, config), []
     for each in (kernels, TWINS):
         out = torch.full((config.active, tokens, hidden), torch.nan, device=DEVICE)

@@ -19,7 +19,7 @@ HASHING = NgramHash(*(torch.tensor(x, device=DEVICE) for x in (MULTIPLIERS, SIZE
 
 def refill(table, scale=0.5):
     def fill(rows):
-        rows.view(table.dtype).copy_(torch.randn(table.shape.rows, table.shape.width))
+        rows.view(getattr(torch, table.shape.dtype)).copy_(torch.randn(table.shape.rows, table.shape.width))
         return scale
 
     table.load(fill)

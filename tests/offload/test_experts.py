@@ -18,6 +18,7 @@ from flashover.plan.types import ExpertSplit
 from flashover.runner.device import choose_device, survey
 from flashover.spec.errors import CheckpointError, EngineError
 from flashover.wire.steps import Sampling
+from tests import gguf_files
 from tests.driver import DEFAULTS, Driver
 from tests.kernels.cases import v100_set
 from tests.local import Local
@@ -135,6 +136,38 @@ def test_experts_get_an_idle_prefix_s_pages_and_the_prefix_comes_back_whole(fold
     assert more > fewer and (fetched, none) == (320, 0) and moved == stayed and moved[0].cached == 329
 
 
+@pytest.fixture(scope="module", params=["cpu", CUDA])
+def unlike(request, tmp_path_factory):
+    """A GGUF whose layers' experts have three sizes, and its answers with all of them on the device."""
+    model = gguf_files.small_model(hidden_size=64, ple_embed_dim=128, moe_intermediate_size=64, num_experts=8)
+    types = "Q4_0", "Q8_0", "IQ4_NL", "F16", "Q4_0"
+    tensors, _ = gguf_files.quantised(model, lambda name, _: "exps" in name and types[int(name.split(".")[1])])
+    file = gguf_files.write(tmp_path_factory.mktemp("unlike") / "model.gguf", gguf_files.keys_of(model), tensors)
+    return file, request.param, converse(Local(file, **planned(file, None, device=request.param)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["some never leave", "all fit while idle", "files"])
+def test_layers_of_unlike_sizes_give_the_same_bits_and_take_only_their_own_bytes(unlike, name):
+    file, device, expected = unlike
+    engine = Local(file, **planned(file, SPLITS[name], device=device))
+    cache, seen = engine.runner.stage.expert_cache, []
+    store, directory = cache.store, cache.store.directory
+
+    def check(plan):
+        owners = [(berth, owner) for berth, owner in enumerate(directory.owners.tolist()) if owner < directory.vacant]
+        assert all(directory.size_of(berth) == store.sizes[owner // directory.lanes] for berth, owner in owners)
+        seen.append(audit(cache))
+
+    engine.after_launch = check
+    assert converse(engine) == expected
+    assert min(seen) < max(seen)
+    if device == "cpu":  # a card pads rows of 64 columns, which no real model has
+        stacks = (stack for layer in open_checkpoint(str(file)).inventory.experts[:4] for stack in layer.values())
+        one_of_each = sum(stack.parts[0][0].bytes for stack in stacks) + 3 * 64 * 64 * 2  # the F16 layer is widened
+        assert len(set(store.sizes)) == 3 and store._host.data.nbytes == SPLITS[name].pinned * one_of_each
+
+
 def test_no_expert_leaves_while_there_is_room_for_it(folder):
     split = ExpertSplit(berths=26, pinned=8, borrows=True, workspace=9, staging=3)
     engine = Local(folder, **planned(folder, split, speculative_tokens=0))
@@ -152,7 +185,7 @@ def test_the_least_used_experts_leave_when_berths_are_lent(folder):
     directory = cache.store.directory
     owners = directory.owners.clone()
     directory.recent[owners] = torch.randperm(20, generator=torch.Generator().manual_seed(0)).float()
-    cache.lend(torch.arange(3, 10))
+    cache.lend(range(3, 10))
     assert audit(cache) == 13
     assert sorted(directory.recent[directory.owners[directory.owners < directory.vacant]].tolist()) == [*range(7, 20)]
 

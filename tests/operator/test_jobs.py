@@ -1,9 +1,11 @@
 import errno
 import json
 import os
+import random
 import shutil
 import ssl
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -14,13 +16,17 @@ from typer.testing import CliRunner
 from flashover.checkpoint import hub as hub_client
 from flashover.checkpoint.files import Folder
 from flashover.checkpoint.opening import open_checkpoint
+from flashover.checkpoint.synthetic import dense_formats
+from flashover.spec.blocks import GGUF_TYPES
+from flashover.spec.dense import form_of, settle_forms
 from flashover.spec.errors import CheckpointError
+from flashover.spec.formats import DENSE, ExpertFormats, Format
 from flashover_operator import cli
 from flashover_operator.api.records import Inspection
-from flashover_operator.jobs import receipt
+from flashover_operator.jobs import origins, receipt
 from flashover_operator.jobs.download import DiskFull, Download
 from flashover_operator.jobs.inspection import inspect
-from tests import mock_hub
+from tests import gguf_files, mock_hub
 
 SHARD = "model-00002-of-00003.safetensors"
 
@@ -57,6 +63,34 @@ def test_an_inspection_pins_the_revision_and_gives_the_engines_census(hub):
     (hub.folder / SHARD).unlink()
     with pytest.raises(CheckpointError, match=SHARD):
         inspect(Folder(hub.folder))
+
+
+@pytest.mark.slow
+def test_the_jobs_take_one_quant_of_a_gguf_repository(hub, folder, tmp_path):
+    model = gguf_files.small_model(hidden_size=64, ple_embed_dim=128, moe_intermediate_size=32)
+    for type in "Q4_0", "Q8_0":
+        tensors, _ = gguf_files.quantised(model, gguf_files.mixed([type]))
+        gguf_files.write(hub.folder / type / f"model-{type}.gguf", gguf_files.keys_of(model), tensors)
+    result = tmp_path / "result"
+    common = [f"--result={result}", f"--repository={mock_hub.NAME}:q4_0", f"--revision={mock_hub.COMMIT}"]
+    assert CliRunner().invoke(cli.app, ["inspect", *common]).exit_code == 0
+    found = Inspection.model_validate_json(result.read_text())
+    Download(origins.find(f"{mock_hub.NAME}:q4_0", mock_hub.COMMIT), folder, "q4_0").run()
+    [file] = folder.rglob("*.gguf")
+    assert (file.name, file.stat().st_size) == ("model-Q4_0.gguf", found.size)
+    assert found.census(None) == open_checkpoint(str(folder)).census
+    assert CliRunner().invoke(cli.app, ["inspect", f"--result={result}", f"--folder={file}"]).exit_code == 0
+
+
+def test_a_result_fits_a_termination_message_whatever_the_mix_of_types():
+    checkpoint, draw = open_checkpoint("synthetic:iq4_xs"), random.Random(0)
+    types = [Format.of_blocks(name) for name in GGUF_TYPES]
+    forms = {
+        name: form_of(draw.choice([*types, DENSE])) for name in dense_formats("synthetic:iq4_xs", checkpoint.config)
+    }
+    experts = tuple(ExpertFormats(*draw.sample(types, 2)) for _ in range(48))
+    census = replace(checkpoint.census, experts=experts, dense=settle_forms(forms))
+    assert len(json.dumps(Inspection.of(census, checkpoint.raw_config, 10**11, "c" * 40).dump())) < 4096
 
 
 def test_the_real_models_result_fits_a_termination_message():

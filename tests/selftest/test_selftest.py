@@ -52,7 +52,7 @@ def test_nan_and_exceptions_fail_their_kernel_alone():
         raise RuntimeError("no kernel image is available")
 
     found = failures(replace(Kernels(), linear=lambda x, weight: x @ weight.T * torch.nan, attend=refuse))
-    names = "linear", "linear, int8", "attend", "attend, int8"
+    names = "attend", "attend, int8", "linear", *(f"linear, {x}" for x in ("int8", "Q8_0", "MXFP4", "Q5_1", "fp8"))
     assert set(found) == {f"{name}: {step}" for name in names for step in STEPS}
     assert found["attend: rounds"] == "RuntimeError: no kernel image is available"
 

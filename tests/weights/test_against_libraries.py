@@ -48,7 +48,7 @@ def test_fp8_as_transformers_writes_it(block, through_flashover):
     assert torch.equal(through_flashover(parts, (256, 384), settings.to_dict()), expected)
 
 
-def compressed_tensors(weight, **arguments):
+def compressed_tensors(weight, packed=True, **arguments):
     """Return a module's tensors, their value and the settings for config.json, all from compressed-tensors."""
     pytest.importorskip("compressed_tensors")
     from compressed_tensors import compressors, quantization
@@ -61,11 +61,15 @@ def compressed_tensors(weight, **arguments):
     if args.strategy == "tensor":
         low, high = low[0], high[0]
     state, compressor = {"weight": weight}, compressors.FloatQuantizationCompressor
-    if args.num_bits == 4 and args.type == "float":
+    if args.scale_dtype == torch.uint8:
+        compressor = (
+            compressors.MXFP4PackedCompressor if args.num_bits == 4 else compressors.MXFP8QuantizationCompressor
+        )
+    elif args.num_bits == 4 and args.type == "float":
         state["weight_global_scale"] = generate_gparam(weight.min()[None], weight.max()[None])
         compressor = compressors.NVFP4PackedCompressor
     elif args.type == "int":
-        compressor = compressors.PackedQuantizationCompressor
+        compressor = compressors.PackedQuantizationCompressor if packed else compressors.IntQuantizationCompressor
     scale, zero = calculate_qparams(low, high, args, state.get("weight_global_scale"))
     scheme = quantization.QuantizationScheme(targets=["Linear"], weights=args)
     parts = compressor.compress(state | {"weight_scale": scale, "weight_zero_point": zero}, scheme)

@@ -31,6 +31,7 @@ EXAMPLES = {
     "fp8": [Format("fp8", (128, 128)), Format("fp8", (48, 256))],  # the second overhangs both ways
     "nvfp4": [NVFP4],
     "int4": [Format("int4", (1, 32)), Format("int4", (1, 128))],
+    "blocks": [Format.of_blocks("Q5_1"), Format.of_blocks("int8 with zeros", 128)],
 }
 EVERY_FORMAT = [pytest.param(format, id=format.label) for kind in get_args(Kind) for format in EXAMPLES[kind]]
 

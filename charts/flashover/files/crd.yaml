@@ -77,9 +77,9 @@ spec:
                 properties:
                   huggingFace:
                     maxLength: 200
-                    pattern: ^\w[\w.-]*/\w[\w.-]*$
+                    pattern: ^\w[\w.-]*/\w[\w.-]*(:\w[\w./-]*)?$
                     type: string
-                    description: A repository, as owner/name.
+                    description: A repository, as owner/name, or one of its GGUF quants, as owner/name:QUANT.
                   s3:
                     description: A folder in S3, or in storage that speaks its protocol.
                     properties:
@@ -168,7 +168,7 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: The checkpoint's folder inside the claim.
+                    description: The checkpoint's folder, or its .gguf file, inside the claim.
                   hostPath:
                     maxLength: 1024
                     pattern: ^/

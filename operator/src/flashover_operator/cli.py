@@ -15,7 +15,7 @@ import typer
 import yaml
 from pydantic import ValidationError
 
-from flashover.checkpoint.files import Folder, read_small
+from flashover.checkpoint.files import read_small
 from flashover.spec.errors import FlashoverError, SettingsError
 from flashover_operator.api import schemas
 from flashover_operator.api.names import PORT
@@ -78,13 +78,17 @@ def inspect(
     folder: Path = Path(),
 ) -> None:
     """A job: check a repository's or a folder's headers."""
+    from flashover.checkpoint.opening import find_locally
     from flashover_operator.jobs import inspection, origins
 
     _trust_as_other_tools_do()
     with _failure_as(result):
-        found = inspection.inspect(
-            origins.find(repository, revision, endpoint, region) if repository else Folder(folder)
-        )
+        if repository:
+            found = inspection.inspect(
+                origins.find(repository, revision, endpoint, region), origins.quant_of(repository)
+            )
+        else:
+            found = inspection.inspect(*find_locally(str(folder)))
     result.write_text(json.dumps(found.dump()))
 
 
@@ -112,7 +116,7 @@ def download(
     borrowed = (lambda: Borrowed(lender, PORT, Proofs(link_secret_file), revision, origin)) if lender else None
     try:
         with _failure_as(result):
-            size = fetch(origin, borrowed, folder, host, PORT)
+            size = fetch(origin, borrowed, folder, host, PORT, origins.quant_of(repository))
     except DiskFull as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(errno.ENOSPC) from None

@@ -161,6 +161,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 choices) {
   return result;
 }
 
+inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float widen(half x) { return __builtin_bit_cast(_Float16, x); }
 inline half narrow(float x) { return __builtin_bit_cast(half, _Float16(x)); }
 template <class Operation> u32 on_both(u32 a, u32 b, Operation operation) {
@@ -168,6 +169,13 @@ template <class Operation> u32 on_both(u32 a, u32 b, Operation operation) {
   return one(0).bits | u32(one(16).bits) << 16;
 }
 inline u32 multiply2(u32 a, u32 b) { return on_both(a, b, [](float x, float y) { return x * y; }); }
+inline u32 multiply_add2(u32 a, u32 b, u32 c) {
+  auto one = [&](int shift) {
+    const auto own = [&](u32 both) { return widen({uint16_t(both >> shift)}); };
+    return narrow(own(a) * own(b) + own(c));
+  };
+  return one(0).bits | u32(one(16).bits) << 16;
+}
 inline u32 subtract2(u32 a, u32 b) { return on_both(a, b, [](float x, float y) { return x - y; }); }
 
 enum Order { BY_ROW, BY_COLUMN };

@@ -1,6 +1,8 @@
 """The files of a checkpoint, wherever they are."""
 
 import contextlib
+import glob
+import io
 import json
 import os
 from pathlib import Path
@@ -19,6 +21,9 @@ class Files(Protocol):
     def names(self) -> list[str]:
         """Return the names at the top level."""
 
+    def paths(self) -> list[str]:
+        """Return the files at the top level, and at least those one folder down."""
+
     def size(self, name: str) -> int | None:
         """Return a file's size in bytes, or None when there is no such file."""
 
@@ -34,6 +39,9 @@ class Folder:
             return sorted(os.listdir(self.path))
         except OSError as error:
             raise unreadable(self.path, error) from None
+
+    def paths(self) -> list[str]:
+        return [*self.names(), *sorted(glob.glob("*/*", root_dir=self.path))]
 
     def size(self, name: str) -> int | None:
         path = self.path / name
@@ -60,6 +68,20 @@ class Folder:
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:
     return CheckpointError(f"{path} cannot be read: {error.strerror}. Check its permissions and its storage.")
+
+
+def truncated(name: str, size: int, needed: str) -> CheckpointError:
+    return CheckpointError(f"{name} is truncated: it has {size:,} bytes and needs {needed}. Download it again.")
+
+
+def read_text(files: Files, name: str) -> str | None:
+    """Return a file's text, or None when there is no such file."""
+    if (size := files.size(name)) is None:
+        return None
+    try:
+        return io.TextIOWrapper(io.BytesIO(files.read(name, 0, size)), "utf-8-sig").read()
+    except ValueError as error:
+        raise CheckpointError(f"{files.origin}/{name} cannot be read ({error}). Download it again.") from None
 
 
 def read_small(path: str, noun: str) -> bytes:

@@ -11,6 +11,7 @@ from huggingface_hub import constants, errors, utils
 
 from flashover.checkpoint.backoff import Backoff
 from flashover.checkpoint.files import Files, Folder
+from flashover.checkpoint.gguf.finding import SUFFIX, choose_model, read_model
 from flashover.checkpoint.safetensors import INDEX, read_headers
 from flashover.spec.errors import CheckpointError
 from flashover.spec.settings import NEWEST, HubOptions
@@ -47,6 +48,9 @@ class Repository:
 
     def names(self) -> list[str]:
         return sorted(name for name in self._sizes if "/" not in name)
+
+    def paths(self) -> list[str]:
+        return sorted(self._sizes)
 
     def size(self, name: str) -> int | None:
         return self._sizes.get(name)
@@ -117,7 +121,10 @@ class Repository:
 
 
 def needed(files: Files, weight_files: Iterable[str]) -> list[str]:
-    return [*weight_files, *(name for name in _TEXT_FILES if files.size(name) is not None)]
+    """A GGUF holds its own configuration, tokenizer and template."""
+    names = list(weight_files)
+    alone = any(name.lower().endswith(SUFFIX) for name in names)
+    return names if alone else [*names, *(name for name in _TEXT_FILES if files.size(name) is not None)]
 
 
 def at_revision(name: str, revision: str | None = None, download_dir: str | None = None) -> Repository:
@@ -131,13 +138,13 @@ def at_revision(name: str, revision: str | None = None, download_dir: str | None
                 backoff.wait(error)
 
 
-def find(name: str, asked: HubOptions = NEWEST) -> Repository | Folder:
+def find(name: str, asked: HubOptions = NEWEST, quant: str = "") -> Repository | Folder:
     """Return the commit that is asked for or, when the Hub cannot give it at once, a whole copy in the cache."""
     try:
         with _explained(name, _looking(name)):
             return _look_up(name, asked)
     except CheckpointError as error:
-        if (cached := _whole_copy(name, asked)) is not None:
+        if (cached := _whole_copy(name, asked, quant)) is not None:
             if not constants.HF_HUB_OFFLINE:
                 log.warning("Using the copy of %s in the cache. %s", name, error)
             return cached
@@ -156,13 +163,18 @@ def _look_up(name: str, asked: HubOptions) -> Repository:
     return Repository(name, info.sha or asked.revision or "main", sizes, checksums, asked)
 
 
-def _whole_copy(name: str, asked: HubOptions) -> Folder | None:
+def _whole_copy(name: str, asked: HubOptions, quant: str) -> Folder | None:
     """Another program may have fetched only the configuration, or been stopped part of the way."""
-    config = huggingface_hub.try_to_load_from_cache(name, "config.json", asked.download_dir, asked.revision)
-    if isinstance(config, str):
-        with suppress(CheckpointError):
-            read_headers(folder := Folder(Path(config).parent), skim=True)
-            return folder
+    storage = Path(asked.download_dir or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").expanduser()
+    revision = asked.revision or "main"
+    with suppress(OSError):
+        revision = (storage / "refs" / revision).read_text().strip()
+    with suppress(CheckpointError):
+        if first := choose_model(folder := Folder(storage / "snapshots" / revision), quant):
+            read_model(folder, first)
+        else:
+            read_headers(folder, skim=True)
+        return folder if first or folder.size("config.json") is not None else None
     return None
 
 

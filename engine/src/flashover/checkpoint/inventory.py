@@ -1,8 +1,8 @@
 """Accounts for every tensor of a checkpoint: the model claims it, it is safe to skip, or the checkpoint is refused."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from flashover.checkpoint.config.ngram_hash import ngram_hashes
 from flashover.checkpoint.config.quantisation import Declared, parse_quantisation
@@ -15,6 +15,7 @@ from flashover.checkpoint.stacks import Stack, claim_experts, claim_linear
 from flashover.checkpoint.tables import Table, claim_embedding, claim_ple_table
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
+from flashover.spec.dense import Form, form_of, settle_forms, shared_form
 from flashover.spec.errors import CheckpointError
 from flashover.spec.formats import ExpertFormats
 from flashover.spec.shapes import EMBEDDING, HASH_CONSTANTS, HEAD, MTP, Shapes, dense_shapes, mtp_shapes, ple_table
@@ -26,7 +27,7 @@ _TOWER = (f"{TOWER}.", f"model.{TOWER}.")
 _UNUSED = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point", ".prob_scale"),
-    *(".weight_shape", ".inv_freq"),
+    *(".weight_shape", ".inv_freq", ".g_idx"),
 )
 
 
@@ -44,6 +45,9 @@ class Inventory:
     mtp_fault: str
     vision: VisionConfig | None = None
     vision_fault: str = ""
+    container: Literal["safetensors", "gguf"] = "safetensors"
+    # The model's matrices that are not stored as such, each with the `linears` that hold it.
+    made_of: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def census(self, config: ModelConfig) -> Census:
         formats = tuple(
@@ -58,7 +62,14 @@ class Inventory:
             mtp_fault=self.mtp_fault,
             vision=self.vision,
             vision_fault=self.vision_fault,
+            dense=settle_forms(self._forms()),
         )
+
+    def _forms(self) -> dict[str, Form | None]:
+        stored = {name: form_of(stack.layout.format) for name, stack in self.linears.items()}
+        parts = {part for sources in self.made_of.values() for part in sources}
+        forms = {name: form for name, form in stored.items() if name not in parts}
+        return forms | {name: shared_form([stored[each] for each in sources]) for name, sources in self.made_of.items()}
 
 
 def take_inventory(files: Files, raw: dict[str, Any], config: ModelConfig, cut: range, skim: bool) -> Inventory:

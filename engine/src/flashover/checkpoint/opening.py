@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,10 @@ from flashover.checkpoint.config.fields import Fields
 from flashover.checkpoint.config.overrides import Overrides, apply_overrides
 from flashover.checkpoint.config.text import parse_config, text_fields
 from flashover.checkpoint.files import Files, Folder, read_json
+from flashover.checkpoint.gguf import inventory as gguf_inventory
+from flashover.checkpoint.gguf.finding import SUFFIX, choose_model, read_model
+from flashover.checkpoint.gguf.keys import model_config, sampling_defaults
+from flashover.checkpoint.gguf.texts import Texts
 from flashover.checkpoint.inventory import Inventory, take_inventory
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
@@ -27,12 +32,13 @@ log = logging.getLogger(__name__)
 DEMO = Path(__file__).parents[1] / "demo"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_Change = Callable[[dict[str, Any]], dict[str, Any]]  # from the files' own configuration to the one that is used
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # as the user gave it
-    location: str  # what `reopen_checkpoint` takes: a resolved folder or a synthetic name
+    location: str  # what `reopen_checkpoint` takes: a resolved folder or GGUF file, or a synthetic name
     folder: Path | None  # None when synthetic, or left on the Hub
     raw_config: dict[str, Any]  # config.json, after overrides
     config: ModelConfig
@@ -40,6 +46,7 @@ class Checkpoint:
     generation: dict[str, Any]  # generation_config.json, or empty
     stop_tokens: frozenset[int]
     inventory: Inventory | None = field(repr=False)  # None when synthetic
+    texts: Files | None = field(default=None, repr=False, compare=False)  # with the tokenizer and the template
 
     @property
     def has_vision(self) -> bool:
@@ -51,14 +58,16 @@ class Checkpoint:
 
     def special_tokens(self) -> frozenset[int]:
         """Those that end an answer, and those that the tokenizer adds to its vocabulary."""
-        tokenizer = self.folder and read_json(Folder(self.folder), "tokenizer.json")
+        tokenizer = self.texts and read_json(self.texts, "tokenizer.json")
         return self.stop_tokens | {token["id"] for token in (tokenizer or {}).get("added_tokens", ())}
 
 
 def open_checkpoint(
     model: str, hf_overrides: Overrides = None, hub: HubOptions = NEWEST, *, download: bool = True
 ) -> Checkpoint:
-    """Open a folder, a Hugging Face name, `demo` or `synthetic:FORMAT`.
+    """Open a folder, a GGUF file, a Hugging Face name, `demo` or `synthetic:FORMAT`.
+
+    A folder or a name may end in `:QUANT`, or in `:` and a file's path, which chooses among its GGUF models.
 
     A model on the Hub is validated there before it is fetched. Without `download` it stays there, which is
     enough to inspect it.
@@ -66,11 +75,13 @@ def open_checkpoint(
     model = os.fspath(model)
     if model.startswith(synthetic.PREFIX):
         return _synthetic(model, apply_overrides(synthetic.synthetic_config(), hf_overrides))
-    files = _find(model, hub)
-    checkpoint = _open(model, files, hf_overrides)
+    files, wanted = _find(model, hub)
+    checkpoint = open_files(model, files, wanted, hf_overrides)
     if download and not isinstance(files, Folder) and checkpoint.inventory is not None:
         folder = files.download(checkpoint.inventory.files)
-        return replace(reopen_checkpoint(str(folder), checkpoint.raw_config), name=model)
+        return replace(
+            reopen_checkpoint(_location(folder, choose_model(files, wanted)), checkpoint.raw_config), name=model
+        )
     return checkpoint
 
 
@@ -78,7 +89,7 @@ def read_census(model: str, hf_overrides: Overrides = None, hub: HubOptions = NE
     """What a plan needs, in a fraction of the time: of 300,000 tensors, nearly all are like another expert's."""
     if not model.startswith(synthetic.PREFIX):
         with suppress(CheckpointError):  # the full reading knows whether this is a fault, and which
-            return _open(model, _find(model, hub), hf_overrides, skim=True).census
+            return open_files(model, *_find(model, hub), hf_overrides, skim=True).census
     return open_checkpoint(model, hf_overrides, hub, download=False).census
 
 
@@ -86,30 +97,52 @@ def reopen_checkpoint(location: str, raw_config: dict[str, Any]) -> Checkpoint:
     """Open in another process what `open_checkpoint` returned, with no network and no second round of overrides."""
     if location.startswith(synthetic.PREFIX):
         return _synthetic(location, raw_config)
-    files = _folder(location, Path(location))
-    return _validate(location, files, _read_config(files), raw_config)
+    return _validate(location, *find_locally(location), lambda _: raw_config)
 
 
-def _find(model: str, asked: HubOptions) -> "Folder | Repository":
+def open_files(
+    name: str, files: Files, wanted: str = "", hf_overrides: Overrides = None, skim: bool = False
+) -> Checkpoint:
+    return _validate(name, files, wanted, lambda original: apply_overrides(original, hf_overrides), skim)
+
+
+def find_locally(model: str) -> tuple[Folder, str]:
+    """Return a folder, and what names the wanted GGUF model in it, if anything does."""
     path = DEMO if model == "demo" else Path(os.path.expanduser(model))
-    if os.path.exists(path) or not _HUB_NAME.fullmatch(model):
+    if model and os.path.isdir(path):
+        return Folder(path.resolve()), ""
+    if path.name.lower().endswith(SUFFIX) and os.path.lexists(path):
+        folder = path.parent.resolve()  # a cache's file is a link to a blob, and the other parts are beside the link
+        if f"-{folder.name}-" in f"-{path.stem}-":  # a repository's folder for one quant, whose MTP file is above it
+            return Folder(folder.parent), f"{folder.name}/{path.name}"
+        return Folder(folder), path.name
+    if os.path.isfile(path):
+        raise CheckpointError(
+            f"{model} is a file. Name a .gguf file, or the folder that holds config.json and the .safetensors files."
+        )
+    before, _, wanted = os.path.expanduser(model).rpartition(":")
+    if before and os.path.isdir(before):
+        return Folder(Path(before).resolve()), wanted
+    raise CheckpointError(
+        f"There is no {'file' if model.lower().endswith(SUFFIX) else 'folder'} {model!r}. Name a checkpoint's folder, "
+        "a .gguf file, a Hugging Face model such as Qwen/Qwen3.8-Flash-Next-FP8, demo, or synthetic:nvfp4."
+    )
+
+
+def _find(model: str, asked: HubOptions) -> "tuple[Folder | Repository, str]":
+    name, _, wanted = model.partition(":")
+    if os.path.lexists(name) or name.lower().endswith(SUFFIX) or not _HUB_NAME.fullmatch(name):
         if asked.revision:
             log.warning("%s is not on Hugging Face, so its files are read whatever the revision.", model)
-        return _folder(model, path)
+        return find_locally(model)
     from flashover.checkpoint import hub
 
-    return hub.find(model, asked)
+    return hub.find(name, asked, wanted), wanted
 
 
-def _folder(model: str, path: Path) -> Folder:
-    if model and os.path.isdir(path):
-        return Folder(path.resolve())
-    if os.path.isfile(path):
-        raise CheckpointError(f"{model} is a file. Name the folder that holds config.json and the .safetensors files.")
-    raise CheckpointError(
-        f"There is no folder {model!r}. Name a checkpoint's folder, a Hugging Face model such as "
-        "Qwen/Qwen3.8-Flash-Next-FP8, demo, or synthetic:nvfp4."
-    )
+def _location(folder: Path | str, first: str | None) -> str:
+    """A file in a folder further down keeps its root, since its MTP file may lie anywhere under that."""
+    return str(folder) if first is None else f"{folder}{':' if '/' in first or isinstance(folder, str) else '/'}{first}"
 
 
 def _read_config(files: Files) -> dict[str, Any]:
@@ -120,21 +153,23 @@ def _read_config(files: Files) -> dict[str, Any]:
     return raw
 
 
-def _open(name: str, files: Files, hf_overrides: Overrides, skim: bool = False) -> Checkpoint:
-    original = _read_config(files)
-    return _validate(name, files, original, apply_overrides(original, hf_overrides), skim)
-
-
-def _validate(name: str, files: Files, original: dict[str, Any], raw: dict[str, Any], skim: bool = False) -> Checkpoint:
-    config = parse_config(raw)
-    generation = read_json(files, "generation_config.json") or {}
-    cut = range(config.layers, text_fields(original).integer("num_hidden_layers", 40))
-    inventory = take_inventory(files, raw, config, cut, skim)
+def _validate(name: str, files: Files, wanted: str, change: _Change, skim: bool = False) -> Checkpoint:
     folder = files.path if isinstance(files, Folder) else None
-    stop_tokens = _stop_tokens(generation, raw, config)
-    return Checkpoint(
-        name, files.origin, folder, raw, config, inventory.census(config), generation, stop_tokens, inventory
-    )
+    if first := choose_model(files, wanted):
+        model = read_model(files, first)
+        config = parse_config(raw := change(model_config(model)))
+        inventory, own = gguf_inventory.take_inventory(files, model, config), Texts(model)
+        generation = sampling_defaults(model) | {"eos_token_id": own.stop_tokens()}
+        texts: Files = own
+    else:
+        original = _read_config(files)
+        config = parse_config(raw := change(original))
+        generation, texts = read_json(files, "generation_config.json") or {}, files
+        cut = range(config.layers, text_fields(original).integer("num_hidden_layers", 40))
+        inventory = take_inventory(files, raw, config, cut, skim)
+    location, stop_tokens = _location(folder or files.origin, first), _stop_tokens(generation, raw, config)
+    census = inventory.census(config)
+    return Checkpoint(name, location, folder, raw, config, census, generation, stop_tokens, inventory, texts)
 
 
 def _synthetic(name: str, raw: dict[str, Any]) -> Checkpoint:

@@ -4,16 +4,20 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from flashover.checkpoint.config.quantisation import Declared
+from flashover.checkpoint.config.quantisation import KNOWN, Declared
 from flashover.checkpoint.ledger import FLOATS, Ledger, mismatch, missing
 from flashover.spec.errors import CheckpointError
 from flashover.spec.formats import DENSE, NVFP4, Format
 
-Spelling = Literal["plain", "fp8", "modelopt nvfp4", "compressed-tensors nvfp4", "compressed-tensors int4", "autoawq"]
+Spelling = Literal[
+    "plain", "fp8", "mxfp8", "mxfp4", "modelopt nvfp4", "compressed-tensors nvfp4", "compressed-tensors int4",
+    "compressed-tensors int8", "int8", "autoawq", "gptq", "gptq_v2", "gguf",
+]  # fmt: skip
+TRANSPOSED = ("autoawq", "gptq", "gptq_v2")  # store everything as [in, out]
 Pair = tuple[int, int]
 
+_EXPONENTS = ("U8", "F8_E8M0")  # the types of a scale that is a power of two
 _FOREIGN_PARTS = {
-    "g_idx": "GPTQ",
     "weight_g_idx": "INT4 with reordered groups (act-order)",
     "pre_quant_scale": "ModelOpt's AWQ, which rescales activations",
     "weight.absmax": "bitsandbytes",
@@ -35,11 +39,12 @@ def recognise(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> L
     for part, name in _FOREIGN_PARTS.items():
         if f"{module}.{part}" in ledger:
             raise unknown_format(f"{module}.{part}", name)
-    if f"{module}.qweight" in ledger:
-        return _autoawq(ledger, module, shape, declared)
+    if codes := ledger.unclaimed.get(f"{module}.qweight"):
+        awq = codes.shape[1:] != shape[:1] and f"{module}.g_idx" not in ledger
+        return _autoawq(ledger, module, shape, declared) if awq else _gptq(ledger, module, shape, declared)
     if packed := ledger.unclaimed.get(f"{module}.weight_packed"):
         if packed.dtype == "I32":
-            return _compressed_int4(ledger, module, shape, declared)
+            return _compressed_integers(ledger, module, shape, declared)
         return _nvfp4(ledger, module, shape, "compressed-tensors nvfp4", "weight_packed", "weight_global_scale")
     weight = ledger.unclaimed.get(f"{module}.weight")
     if weight is None:
@@ -49,6 +54,8 @@ def recognise(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> L
         return Layout("plain", DENSE, ("weight",))
     if weight.dtype == "F8_E4M3":
         return _fp8(ledger, module, shape, declared)
+    if weight.dtype == "I8":
+        return _int8(ledger, module, shape, declared)
     if weight.dtype == "U8":
         return _nvfp4(ledger, module, shape, "modelopt nvfp4", "weight", "weight_scale_2")
     raise unknown_format(f"{module}.weight", weight.describe())
@@ -59,10 +66,7 @@ def has_weight(ledger: Ledger, module: str) -> bool:
 
 
 def unknown_format(name: str, found: str) -> CheckpointError:
-    return CheckpointError(
-        f"The tensor {name} is in an unknown format: {found}. Use a checkpoint in BF16, FP8 (e4m3), NVFP4, "
-        "or 4-bit AWQ as AutoAWQ or compressed-tensors writes it."
-    )
+    return CheckpointError(f"The tensor {name} is in an unknown format: {found}. Use a checkpoint in {KNOWN}.")
 
 
 def _likely_codes(ledger: Ledger, module: str) -> str:
@@ -79,8 +83,8 @@ def _fp8(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout
     if name not in ledger:
         raise missing(name, ", and so is weight_scale, so the FP8 weight beside it has no scale")
     scale = ledger.unclaimed[name]
-    if scale.dtype not in FLOATS:
-        raise unknown_format(name, f"FP8 with {scale.dtype} scales, as in MXFP8")
+    if scale.dtype not in (*FLOATS, *_EXPONENTS):
+        raise unknown_format(name, f"FP8 with {scale.dtype} scales")
     match scale.shape:
         case () | (1,):
             grid = 1, 1
@@ -90,15 +94,19 @@ def _fp8(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout
             grid = rows, columns
         case _:
             grid = 0, 0
-    return Layout("fp8", Format("fp8", _block(ledger, name, shape, grid, declared)), ("weight", part))
+    format = Format("fp8", _block(ledger, name, shape, grid, declared))
+    return Layout("fp8" if scale.dtype in FLOATS else "mxfp8", format, ("weight", part))
 
 
 def _nvfp4(ledger: Ledger, module: str, shape: Pair, spelling: Spelling, codes: str, factor: str) -> Layout:
     columns, shapes = shape[1], NVFP4.shapes(*shape)
     scale = ledger.unclaimed.get(f"{module}.weight_scale")
+    if scale is not None and scale.dtype in _EXPONENTS and columns % 32 == 0 and f"{module}.{factor}" not in ledger:
+        ledger.look(f"{module}.{codes}", ("U8",), shapes["codes"])
+        ledger.look(f"{module}.weight_scale", _EXPONENTS, (shape[0], columns // 32))
+        return Layout("mxfp4", Format.of_blocks("mxfp4"), (codes, "weight_scale"))
     if scale is not None and scale.dtype != "F8_E4M3":
-        hint = ", as in MXFP4" if scale.dtype in ("U8", "F8_E8M0") else ""
-        raise unknown_format(f"{module}.weight_scale", f"packed bytes with {scale.dtype} scales{hint}")
+        raise unknown_format(f"{module}.weight_scale", f"packed bytes with {scale.dtype} scales")
     if columns % 16:
         raise unknown_format(f"{module}.{codes}", f"NVFP4 over {columns} columns, which is not a multiple of 16")
     ledger.look(f"{module}.{codes}", ("U8",), shapes["codes"])
@@ -111,9 +119,6 @@ def _nvfp4(ledger: Ledger, module: str, shape: Pair, spelling: Spelling, codes: 
 
 def _autoawq(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
     rows, columns = shape
-    codes = ledger.unclaimed[f"{module}.qweight"]
-    if codes.shape == (columns // 8, rows):
-        raise unknown_format(f"{module}.qweight", "GPTQ")
     if rows % 8 or columns % 2:
         raise unknown_format(f"{module}.qweight", f"AWQ for a weight of {list(shape)}, which does not fill its words")
     ledger.look(f"{module}.qweight", ("I32",), (columns, rows // 8))
@@ -124,23 +129,70 @@ def _autoawq(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> La
     return Layout("autoawq", Format("int4", block), ("qweight", "scales", "qzeros"))
 
 
-def _compressed_int4(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
-    rows, columns = shape
-    codes = ledger.unclaimed[f"{module}.weight_packed"]
-    for bits in (2, 3, 5, 6, 8):
-        if codes.shape == (rows, columns * bits // 32):
-            raise unknown_format(f"{module}.weight_packed", f"{bits}-bit integers")
-    if columns % 8:
-        raise unknown_format(f"{module}.weight_packed", f"INT4 over {columns} columns, which is not a multiple of 8")
-    ledger.look(f"{module}.weight_packed", ("I32",), (rows, columns // 8))
+def _gptq(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
+    """Its `g_idx` is passed over, since the configuration has said that the groups are in order."""
+    (rows, columns), name = shape, f"{module}.qweight"
+    if declared.gptq is None:
+        raise CheckpointError(
+            f"The tensor {name} is packed as GPTQ, and config.json has no quantization_config that says how its zeros "
+            "are stored. Copy quantize_config.json into config.json under that name."
+        )
+    each = 32 // _bits(ledger, name, columns, axis=0)
+    if rows % each:
+        raise unknown_format(name, f"GPTQ for a weight of {list(shape)}, which does not fill its words")
+    ledger.look(name, ("I32",), (columns // each, rows))
+    groups = (*ledger.look(f"{module}.scales", FLOATS).shape, 0)[0]
+    ledger.look(f"{module}.scales", FLOATS, (groups, rows))
+    ledger.look(f"{module}.qzeros", ("I32",), (groups, rows // each))
+    block = _block(ledger, f"{module}.scales", shape, (rows, groups), declared)
+    format = Format("int4", block) if each == 8 else _int8_format(name, columns, block, zeros=True)
+    return Layout(declared.gptq, format, ("qweight", "scales", "qzeros"))
+
+
+def _compressed_integers(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
+    (rows, columns), name = shape, f"{module}.weight_packed"
+    each = 32 // _bits(ledger, name, columns, axis=1)
+    ledger.look(name, ("I32",), (rows, columns // each))
+    block, groups, rest = _group_parts(ledger, module, shape, declared)
+    if zeros := len(rest) == 2:
+        ledger.look(f"{module}.weight_zero_point", ("I32",), (-(-rows // each), groups))
+    if each == 8:
+        return Layout("compressed-tensors int4", Format("int4", block), ("weight_packed", *rest))
+    return Layout("compressed-tensors int8", _int8_format(name, columns, block, zeros), ("weight_packed", *rest))
+
+
+def _int8(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:
+    ledger.look(f"{module}.weight", ("I8",), shape)
+    block, groups, rest = _group_parts(ledger, module, shape, declared)
+    if zeros := len(rest) == 2:
+        ledger.look(f"{module}.weight_zero_point", ("I8",), (shape[0], groups))
+    return Layout("int8", _int8_format(f"{module}.weight", shape[1], block, zeros), ("weight", *rest))
+
+
+def _group_parts(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> tuple[Pair, int, tuple[str, ...]]:
+    """Return the block, the number of groups in a row, and the parts besides the codes."""
     groups = (0, *ledger.look(f"{module}.weight_scale", FLOATS).shape)[-1]
-    ledger.look(f"{module}.weight_scale", FLOATS, (rows, groups))
-    parts: tuple[str, ...] = ("weight_packed", "weight_scale")
-    if declared.zero_points or f"{module}.weight_zero_point" in ledger:
-        ledger.look(f"{module}.weight_zero_point", ("I32",), (-(-rows // 8), groups))
-        parts += ("weight_zero_point",)
-    block = _block(ledger, f"{module}.weight_scale", shape, (rows, groups), declared)
-    return Layout("compressed-tensors int4", Format("int4", block), parts)
+    ledger.look(f"{module}.weight_scale", FLOATS, (shape[0], groups))
+    zeros = declared.zero_points or f"{module}.weight_zero_point" in ledger
+    block = _block(ledger, f"{module}.weight_scale", shape, (shape[0], groups), declared)
+    return block, groups, ("weight_scale", "weight_zero_point")[: 1 + zeros]
+
+
+def _bits(ledger: Ledger, name: str, columns: int, axis: int) -> int:
+    """Return the bits of an integer code, from the words that a row of them fills."""
+    words = ledger.unclaimed[name].shape[axis : axis + 1]
+    bits = next((bits for bits in (4, 8, 2, 3, 5, 6) if words == (columns * bits // 32,)), 4)
+    if bits not in (4, 8):
+        raise unknown_format(name, f"{bits}-bit integers")
+    if columns * bits % 32:
+        raise unknown_format(name, f"INT{bits} over {columns} columns, which is not a multiple of {32 // bits}")
+    return bits
+
+
+def _int8_format(name: str, columns: int, block: Pair, zeros: bool) -> Format:
+    if block[1] % 32 or columns % block[1]:
+        raise unknown_format(name, f"INT8 over {columns} columns in groups of {block[1]}, which are not whole 32s")
+    return Format.of_blocks("int8 with zeros" if zeros else "int8", block[1])
 
 
 def _block(ledger: Ledger, name: str, shape: Pair, grid: Pair, declared: Declared) -> Pair:

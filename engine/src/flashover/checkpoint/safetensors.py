@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from flashover.checkpoint.files import Files, read_json
+from flashover.checkpoint.files import Files, read_json, truncated
 from flashover.spec.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
@@ -101,8 +101,8 @@ def _unindexed_files(files: Files) -> list[str]:
     names = {name for name in files.names() if name.endswith(".safetensors") and not name.startswith(".")}
     if not names:
         raise CheckpointError(
-            f"{files.origin} has no .safetensors file. Flashover does not read GGUF or pickled .bin weights: "
-            "use a safetensors checkpoint, or finish its download."
+            f"{files.origin} has no .safetensors or .gguf file. Flashover does not read pickled .bin weights: "
+            "use a checkpoint in one of those two formats, or finish its download."
         )
     for match in [match for name in names if (match := _NUMBERED.fullmatch(name))]:
         stem, number, total = match.groups()
@@ -131,7 +131,7 @@ def _check_present(files: Files, names: list[str]) -> None:
 def _header_bytes(files: Files, name: str) -> bytes:
     size = files.size(name) or 0
     if size < 8:
-        raise _truncated(name, size, "at least 8")
+        raise truncated(name, size, "at least 8")
     opening = files.read(name, 0, 8)
     if opening == b"version ":
         raise CheckpointError(f"{name} is a Git LFS pointer, not the weights. Run `git lfs pull` in {files.origin}.")
@@ -139,7 +139,7 @@ def _header_bytes(files: Files, name: str) -> bytes:
     if not 2 <= length <= _LARGEST_HEADER:
         raise _corrupt(name, f"it claims to be {length:,} bytes long")
     if 8 + length > size:
-        raise _truncated(name, size, f"at least {8 + length:,}")
+        raise truncated(name, size, f"at least {8 + length:,}")
     return files.read(name, 8, length)
 
 
@@ -162,7 +162,7 @@ def _parse(file: str, header: bytes, data_bytes: int) -> dict[str, Stored]:
             raise _misplaced(file, header, next(name for name, other in tensors.items() if other is tensor), tensor)
         tensor.file, tensor.start, end = file, data + first, last
     if data_bytes < end:
-        raise _truncated(file, data + data_bytes, f"{data + end:,}")
+        raise truncated(file, data + data_bytes, f"{data + end:,}")
     if data_bytes > end:
         raise _corrupt(file, _repetition(header) or f"it accounts for {end:,} of the {data_bytes:,} bytes after it")
     return tensors
@@ -205,10 +205,6 @@ def _in_both(tensor: str, first: str, second: str) -> CheckpointError:
         f"The tensor {tensor} is in both {first} and {second}. "
         "Remove the file that belongs to another checkpoint, or download this one again."
     )
-
-
-def _truncated(name: str, size: int, needed: str) -> CheckpointError:
-    return CheckpointError(f"{name} is truncated: it has {size:,} bytes and needs {needed}. Download it again.")
 
 
 def _corrupt(name: str, reason: str) -> CheckpointError:

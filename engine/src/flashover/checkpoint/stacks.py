@@ -30,7 +30,7 @@ def claim_experts(ledger: Ledger, module: str, config: ModelConfig, declared: De
     """Return the experts under `module` by projection. To `skim` is to take the first for them all."""
     for name in (f"{module}.gate_up_proj_blocks", f"{module}.down_proj_blocks"):
         if name in ledger:
-            raise unknown_format(name, "MXFP4")
+            raise unknown_format(name, "MXFP4 experts that are stacked in one tensor")
     count, shapes = config.experts.count, expert_shapes(config)
     stacks: dict[str, Stack] = {}
     for fused, projections in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
@@ -43,13 +43,17 @@ def claim_experts(ledger: Ledger, module: str, config: ModelConfig, declared: De
                 stacks[projection] = _gather(
                     ledger, module, projection, 1 if skim else count, shapes[projection], declared
                 )
+    check_gate_and_up(module, stacks)
+    return stacks
+
+
+def check_gate_and_up(module: str, stacks: dict[str, Stack]) -> None:
     gate, up = stacks["gate_proj"].layout.format, stacks["up_proj"].layout.format
     if gate != up:
         raise CheckpointError(
-            f"{module} stores gate_proj as {gate.kind} {list(gate.block)} and up_proj as {up.kind} {list(up.block)}. "
+            f"{module} stores gate_proj as {gate.label} and up_proj as {up.label}. "
             "They run as one product, so use a checkpoint that quantises the two alike."
         )
-    return stacks
 
 
 def _has_single_experts(ledger: Ledger, module: str, projections: tuple[str, ...], count: int) -> bool:
@@ -88,6 +92,10 @@ def _gather(ledger: Ledger, module: str, projection: str, count: int, shape: Pai
                 )
             tensors.append(tensor)
         parts.append(tensors)
-    if count > 1 and f"{module}.1.{projection}.weight_zero_point" in ledger and layout.format.kind == "int4":
+    if (
+        count > 1
+        and f"{module}.1.{projection}.weight_zero_point" in ledger
+        and layout.format.kind in ("int4", "blocks")
+    ):
         raise missing(f"{module}.0.{projection}.weight_zero_point", ", though the next expert has one")
     return Stack(layout, shape, tuple(parts))

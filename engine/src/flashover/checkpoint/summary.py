@@ -7,7 +7,7 @@ from typing import Any
 from flashover.checkpoint.inventory import Inventory
 from flashover.checkpoint.opening import Checkpoint
 from flashover.checkpoint.stacks import Stack
-from flashover.spec.formats import DENSE
+from flashover.checkpoint.synthetic import dense_formats
 from flashover.spec.shapes import EMBEDDING, MTP
 from flashover.spec.vision import TOWER
 
@@ -18,7 +18,10 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     layers: dict[tuple[str, str], list[int]] = {}
     for layer, formats in enumerate(census.experts):
         layers.setdefault((formats.gate_up.label, formats.down.label), []).append(layer)
-    dense = {DENSE.label} if inventory is None else {s.layout.format.label for s in inventory.linears.values()}
+    if inventory is None:
+        dense = {format.label for format in dense_formats(checkpoint.location, checkpoint.config).values()}
+    else:
+        dense = {stack.layout.format.label for stack in inventory.linears.values()}
     return {
         "name": checkpoint.name,
         "location": checkpoint.location,

@@ -105,7 +105,9 @@ def _likeness(typed: str, name: str) -> float:
 
 
 def _looks_like_a_model(word: str) -> bool:
-    return word == "demo" or word.startswith("synthetic:") or "/" in word or os.path.exists(word)
+    return (
+        word == "demo" or word.startswith("synthetic:") or word.endswith(".gguf") or "/" in word or os.path.exists(word)
+    )
 
 
 def _split(args: list[str], known: Mapping[str, Any], serves: bool) -> tuple[list[Entry], list[str]]:

@@ -31,7 +31,9 @@ _PARTS = {
 
 
 def inspect(
-    model: Annotated[str, typer.Argument(help="A folder, a Hugging Face name, demo or synthetic:FORMAT.")] = "demo",
+    model: Annotated[
+        str, typer.Argument(help="A folder, a .gguf file, owner/name[:QUANT], demo or synthetic:FORMAT.")
+    ] = "demo",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     hf_overrides: Annotated[str | None, typer.Option(help="A JSON object of changes to config.json.")] = None,
     revision: Annotated[str | None, flag(Settings, "revision")] = None,

@@ -12,15 +12,16 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 
-from flashover.checkpoint.files import Folder, read_json
+from flashover.checkpoint.files import Files, Folder, read_json, read_text
 from flashover.frontend.authorship import TrackingEnvironment, as_written
 from flashover.spec.errors import CheckpointError, InvalidRequest, SettingsError
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, override: str | None = None) -> None:
+    def __init__(self, folder: Path | Files, override: str | None = None) -> None:
         """`override` is a file's path or the template itself."""
-        config = read_json(Folder(folder), "tokenizer_config.json") or {}
+        files = Folder(folder) if isinstance(folder, Path) else folder
+        config = read_json(files, "tokenizer_config.json") or {}
         named = {name: token.get("content") if isinstance(token, dict) else token for name, token in config.items()}
         self.special_tokens = {
             name: as_written(token)
@@ -28,7 +29,7 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, str)
         }
         self.end_of_turn = self.special_tokens.get("eos_token")
-        source = _own_source(folder, config) if override is None else _override_source(os.fspath(override))
+        source = _own_source(files, config) if override is None else _override_source(os.fspath(override))
         try:
             self._template = None if source is None else _environment().load(source)
         except jinja2.TemplateSyntaxError as error:
@@ -81,13 +82,9 @@ def _environment() -> TrackingEnvironment:
     return environment
 
 
-def _own_source(folder: Path, config: dict[str, Any]) -> str | None:
-    files, file = Folder(folder), folder / "chat_template.jinja"
-    if files.size(file.name) is not None:
-        try:
-            return file.read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"{file} cannot be read ({error}). Download it again.") from None
+def _own_source(files: Files, config: dict[str, Any]) -> str | None:
+    if (own := read_text(files, "chat_template.jinja")) is not None:
+        return own
     name = "tokenizer_config.json"
     if config.get("chat_template") is None:
         name = "chat_template.json"  # where older processors saved it

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from flashover.checkpoint.files import Folder, read_json
+from flashover.checkpoint.files import Files, Folder, read_json, read_text
 from flashover.frontend import request_limits
 from flashover.frontend.authorship import MARKS, marked
 from flashover.spec.errors import CheckpointError, InvalidRequest
@@ -83,18 +83,21 @@ def _ids_by_slices(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
 class Tokenizer:
     """Without a `tokenizer.json` it encodes nothing. An id that it does not know is spelled like `<123>`."""
 
-    def __init__(self, folder: Path, borrowed: bool = False) -> None:
+    def __init__(self, folder: Path | Files, borrowed: bool = False) -> None:
         """A `borrowed` tokenizer was made for another model."""
-        self.file = folder / "tokenizer.json"
-        self.present = Folder(folder).size(self.file.name) is not None
+        files = Folder(folder) if isinstance(folder, Path) else folder
+        text = read_text(files, "tokenizer.json")
+        self.present = text is not None
         self._complete = self.present and not borrowed
         self._inner = tokenizers.Tokenizer(tokenizers.models.BPE())
-        if self.present:
+        if text is not None:
             try:
-                self._inner = tokenizers.Tokenizer.from_str(self.file.read_text(encoding="utf-8-sig"))
+                self._inner = tokenizers.Tokenizer.from_str(text)
             except Exception as error:  # the library raises nothing narrower
-                raise CheckpointError(f"{self.file} cannot be read ({error}). Download it again.") from None
-            _configure(self._inner, read_json(Folder(folder), "tokenizer_config.json") or {})
+                raise CheckpointError(
+                    f"{files.origin}/tokenizer.json cannot be read ({error}). Download it again."
+                ) from None
+            _configure(self._inner, read_json(files, "tokenizer_config.json") or {})
         self._inner.no_truncation()
         self._inner.no_padding()
         self.byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-ZERO = 128  # the code of 0. Unsigned codes become floats by bit operations, which are faster than conversions
+from flashover.weights.stepped import ZERO, Stepped
+
 _ROWS_AT_ONCE = 2048  # bounds the float32 copies that rounding makes
 
 
@@ -60,6 +61,7 @@ class Int8:
 
 
 Rows: TypeAlias = Tensor | Int8
+Matrix: TypeAlias = Rows | Stepped  # of dense weights
 
 
 def stored(rows: Rows) -> tuple[Tensor, Tensor | None]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
-from flashover.kernels.int8 import Rows
+from flashover.kernels.int8 import Matrix
 from flashover.kernels.operands import (
     AttentionState,
     AttentionWeights,
@@ -38,15 +38,15 @@ _Result = TypeVar("_Result")
 
 
 class Linear(Protocol):
-    def __call__(self, x: Tensor, weight: Rows, out: Tensor | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, weight: Matrix, out: Tensor | None = None) -> Tensor: ...
 
 
 class LinearParts(Protocol):
-    def __call__(self, x: Tensor, weight: Rows) -> Tensor: ...
+    def __call__(self, x: Tensor, weight: Matrix) -> Tensor: ...
 
 
 class LinearWhere(Protocol):
-    def __call__(self, x: Tensor, weight: Rows, wanted: Tensor, out: Tensor) -> None: ...
+    def __call__(self, x: Tensor, weight: Matrix, wanted: Tensor, out: Tensor) -> None: ...
 
 
 class Inject(Protocol):
@@ -60,7 +60,7 @@ class InjectAndNorm(Protocol):
 
 
 class MixStreams(Protocol):
-    def __call__(self, normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]: ...
+    def __call__(self, normed: Tensor, lowered: Tensor, up: Matrix) -> tuple[Tensor, Tensor]: ...
 
 
 class ReadToken(Protocol):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from flashover.kernels.int8 import Rows
+from flashover.kernels.int8 import Matrix, Rows
 from flashover.spec.config import AttentionConfig, DeltaNetConfig
 
 
@@ -29,8 +29,8 @@ class StreamWeights:
 
     epsilon: float
     norm: Tensor  # [streams, hidden] float32 `1 + w`
-    down: Rows  # [rank + streams or none, streams * hidden] the low-rank projection, and then the gate's
-    up: Rows  # [streams * hidden, rank]
+    down: Matrix  # [rank + streams or none, streams * hidden] the low-rank projection, and then the gate's
+    up: Matrix  # [streams * hidden, rank]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def read_files(
     settings: Settings, hf_overrides: Overrides, chat_template: str | None
 ) -> tuple[Checkpoint, Tokenizer, ChatTemplate]:
     checkpoint = open_checkpoint(settings.model, hf_overrides, settings.hub)
-    folder = checkpoint.folder or DEMO  # a synthetic model borrows the demo's tokenizer and template
+    folder = checkpoint.texts or DEMO  # a synthetic model borrows the demo's tokenizer and template
     return checkpoint, Tokenizer(folder, borrowed=checkpoint.folder is None), ChatTemplate(folder, chat_template)
 
 

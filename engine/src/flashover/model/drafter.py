@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
-from flashover.kernels.int8 import Rows
+from flashover.kernels.int8 import Matrix
 from flashover.model.blocks import SparseAttention
 from flashover.model.head import DraftHead, Head
 from flashover.model.layer import HyperConnection, Layer
@@ -49,6 +49,6 @@ class Drafter:
         fused = self._project(streams.view(len(streams), 1, -1), self.stream_norm, self.from_stream)
         return fused.view_as(streams).add_(token[:, None])
 
-    def _project(self, x: Tensor, norm: Tensor, weight: Rows) -> Tensor:
+    def _project(self, x: Tensor, norm: Tensor, weight: Matrix) -> Tensor:
         normed = self.kernels.inject_and_norm(x, None, norm, self.epsilon, weight.dtype).view(-1, weight.shape[1])
         return self.kernels.linear(normed, weight, x.new_empty(normed.shape))

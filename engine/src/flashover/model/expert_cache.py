@@ -3,6 +3,7 @@
 Nothing here waits for the device. The host knows how many berths there are, and only the device knows who has them.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,16 +14,28 @@ from flashover.kernels.batch import Batch
 from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.operands import Routing
 from flashover.offload.expert_store import ExpertStore
+from flashover.offload.records import send
 
 
 class ExpertCache:
     def __init__(self, store: ExpertStore, kernels: Kernels) -> None:
         self.store, self._directory, self._kernels = store, store.directory, kernels
-        self.size = store.split.berths  # berths that are not lent
+        self._sizes = Counter(map(store.directory.size_of, range(store.split.berths)))  # of berths that are not lent
         self.complete = False  # every expert has a berth
         self._side = torch.cuda.Stream(priority=-1) if store.origin.is_cuda else None
         self._staging: Tensor | None = None  # places, [2, berths], while a step streams
         self._staged = self._directory.places.new_zeros(2, self._directory.lanes)
+
+    @property
+    def size(self) -> int:
+        return self._sizes.total()
+
+    @property
+    def has_room(self) -> bool:
+        """Whether every expert could have a berth now."""
+        return all(
+            self._sizes[size] >= layers * len(self.store.held) for size, layers in Counter(self.store.sizes).items()
+        )
 
     @property
     def may_complete(self) -> bool:
@@ -61,52 +74,64 @@ class ExpertCache:
         finally:
             self._staging = None
 
-    def lend(self, berths: Tensor) -> None:
+    def lend(self, berths: range) -> None:
         """Give up berths. Their experts move to others, so that the least used of all are those that leave."""
-        directory = self._directory
+        for size in self._directory.by_size:
+            if own := [berth for berth in berths if self._directory.size_of(berth) == size]:
+                self._lend(send(own, self.store.origin.device), size)
+        self.complete &= self.has_room
+
+    def _lend(self, berths: Tensor, size: int) -> None:
+        directory, fitting = self._directory, self._directory.by_size[size]
         movers = directory.owners[berths]
         directory.owners.index_fill_(0, berths, directory.lent)
         worth, order = directory.worth(movers).sort(descending=True)
-        least, others = directory.worth(directory.owners).topk(len(berths), largest=False)
+        least, others = directory.worth(directory.owners[fitting]).topk(len(berths), largest=False)
+        others = fitting[others]
         movers, sources, stayers = movers[order], directory.berths[berths[order]], directory.owners[others]
         moves = worth > least
         targets, leavers = torch.where(moves, directory.berths[others], sources), torch.where(moves, stayers, movers)
-        self._kernels.move_records(self.store.origin, sources, targets)
+        self._kernels.move_records(self.store.origin[:size], sources, targets)
         directory.owners[others] = torch.where(moves, movers, stayers)
         directory.places[movers] = targets
         directory.places[leavers] = directory.homes[leavers]
-        self.size -= len(berths)
-        self.complete &= self.size >= self.store.count
+        self._sizes[size] -= len(berths)
 
-    def regain(self, berths: Tensor, places: Tensor | None = None) -> None:
+    def regain(self, berths: range, places: Tensor | None = None) -> None:
         """Take berths back, empty. They may have moved to new `places`."""
-        self._directory.owners.index_fill_(0, berths, self._directory.vacant)
+        self._directory.owners[berths.start : berths.stop] = self._directory.vacant
         if places is not None:
-            self._directory.berths[berths] = places
-        self.size += len(berths)
+            self._directory.berths[berths.start : berths.stop] = places
+        self._sizes.update(map(self._directory.size_of, berths))
 
     def fill(self) -> None:
         """Fetch missing experts into the vacant berths, evenly by layer, and those from the files first."""
         directory = self._directory
-        if not (size := len(directory.owners)):
-            return
-        # A last entry takes what is written for the experts that get no berth.
-        owners = torch.cat((directory.owners, directory.owners[:1]))
-        free = (directory.owners != directory.vacant).argsort(stable=True)
-        missing = (directory.places == directory.homes)[: directory.vacant].view(directory.layers, -1)
-        turns = missing.flip(1).T.flatten().cumsum(0).view(-1, directory.layers).T.flip(1) - 1
-        enters = missing & (turns < (directory.owners == directory.vacant).sum())
-        berths = free[turns.clamp(0, size - 1)]
-        experts = torch.arange(directory.vacant, device=berths.device).view_as(berths)
-        places = directory.places[: directory.vacant].view_as(berths)
-        targets = torch.where(enters, directory.berths[berths], 0).contiguous()
-        sources = torch.where(enters, places, 0).contiguous()
+        places = directory.places[: directory.vacant].view(directory.layers, -1)
+        sources, targets = torch.zeros_like(places), torch.zeros_like(places)
+        for size, fitting in directory.by_size.items():
+            if len(fitting):
+                enters, berths = self._give_vacant(fitting, [each == size for each in self.store.sizes])
+                sources, targets = torch.where(enters, places, sources), torch.where(enters, berths, targets)
         for layer in range(directory.layers):
             self._bring(layer, sources[layer], targets[layer])
-        places.copy_(torch.where(enters, targets, places))
-        owners[torch.where(enters, berths, size)] = experts
+        places.copy_(torch.where(sources != targets, targets, places))
+        self.complete = self.has_room
+
+    def _give_vacant(self, fitting: Tensor, layers: list[bool]) -> tuple[Tensor, Tensor]:
+        """Make these layers' missing experts the owners of these berths. Return which got one, and its place."""
+        directory, vacant = self._directory, self._directory.owners[fitting] == self._directory.vacant
+        missing = (directory.places == directory.homes)[: directory.vacant].view(directory.layers, -1)
+        missing &= send(layers, fitting.device).bool()[:, None]
+        turns = missing.flip(1).T.flatten().cumsum(0).view(-1, directory.layers).T.flip(1) - 1
+        enters = missing & (turns < vacant.sum())
+        berths = fitting[(~vacant).argsort(stable=True)][turns.clamp(0, len(fitting) - 1)]
+        # A last entry takes what is written for the experts that get no berth.
+        owners = torch.cat((directory.owners, directory.owners[:1]))
+        experts = torch.arange(directory.vacant, device=berths.device).view_as(berths)
+        owners[torch.where(enters, berths, len(directory.owners))] = experts
         directory.owners.copy_(owners[:-1])
-        self.complete = self.size >= self.store.count
+        return enters, directory.berths[berths]
 
     def _stage(self, layer: int, staging: Tensor) -> None:
         """Those for which the buffer has no room are read where they live."""
@@ -123,4 +148,4 @@ class ExpertCache:
     def _bring(self, layer: int, sources: Tensor, targets: Tensor) -> None:
         if self.store.files:
             self._kernels.await_records(self.store.files, layer, sources)
-        self._kernels.move_records(self.store.origin, sources, targets)
+        self._kernels.move_records(self.store.origin[: self.store.sizes[layer]], sources, targets)

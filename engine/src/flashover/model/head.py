@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashover.kernels.int8 import Rows
+from flashover.kernels.int8 import Matrix
 from flashover.model.loading import Loader
 from flashover.plan.sizes import draft_rows
 
@@ -21,7 +21,7 @@ class Head:
         out = x.new_empty(len(x), self.vocabulary, dtype=torch.float32) if out is None else out
         return self.product(x, self.weight, out)
 
-    def product(self, x: Tensor, weight: Rows, out: Tensor, wanted: Tensor | None = None) -> Tensor:
+    def product(self, x: Tensor, weight: Matrix, out: Tensor, wanted: Tensor | None = None) -> Tensor:
         """`weight` and `wanted` cover this rank's share of the columns of `out`."""
         own = out if self.group.width == 1 else out.new_empty(len(x), len(weight))
         if wanted is None:

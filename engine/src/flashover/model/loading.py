@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flashover.comm.group import Group
-from flashover.kernels.int8 import Int8, Rows
+from flashover.kernels.int8 import Int8, Matrix, Rows
 from flashover.kernels.kernel_set import Kernels
 from flashover.model.expert_cache import ExpertCache
 from flashover.model.slices import WeightSlice, layer_slices
@@ -18,9 +18,10 @@ from flashover.plan.sharding import shard
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
 from flashover.spec.settings import Settings
-from flashover.spec.shapes import HEAD, layer_shapes
+from flashover.spec.shapes import HEAD, Shapes, dense_shapes, layer_shapes, mtp_shapes
 from flashover.weights.packed import Packed
 from flashover.weights.source import ExpertRun, Piece, WeightSource
+from flashover.weights.stepped import Stepped
 
 _EXPERTS_AT_ONCE = 32  # bounds the memory that loading needs beside the weights themselves
 
@@ -54,11 +55,11 @@ class Loader:
             order += (ExpertRun(layer, name, which) for which in self._runs(layer) for name in PROJECTIONS)
         self.source.expect(order)
 
-    def matrix(self, prefix: str, *modules: str) -> Rows:
+    def matrix(self, prefix: str, *modules: str) -> Matrix:
         """Return this rank's slices one below the other, so that one product serves them all."""
         return self._dense([piece for module in modules for piece in self._pieces(f"{prefix}{module}.weight")])
 
-    def head(self, rows: range) -> Rows:
+    def head(self, rows: range) -> Matrix:
         return self._dense([Piece(HEAD, 0, rows)])
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -109,13 +110,25 @@ class Loader:
         own = self._slices.get(name)
         return [Piece(name)] if own is None else [Piece(name, own.axis, which) for which in own.runs]
 
-    def _dense(self, pieces: list[Piece]) -> Rows:
-        parts = [
-            self.source.tensor(name, self.dtype) if which is None else self.source.piece(name, self.dtype, axis, which)
-            for name, axis, which in pieces
-        ]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+    def _dense(self, pieces: list[Piece]) -> Matrix:
+        parts = [self._part(piece) for piece in pieces]
+        plain = [part for part in parts if isinstance(part, Tensor)]
+        if len(plain) < len(parts):  # what the checkpoint quantised is not rounded again
+            return Stepped.join(parts)
+        weight = torch.cat(plain) if len(plain) > 1 else plain[0]
         return Int8.of(weight) if self.settings.dense_dtype == "int8" else weight
+
+    def _part(self, piece: Piece) -> Tensor | Stepped:
+        name, axis, which = piece
+        if form := self.census.dense_form(name, len(which) if axis and which else self._shapes[name][1]):
+            return self.source.stepped(piece, form, self.dtype)
+        return (
+            self.source.tensor(name, self.dtype) if which is None else self.source.piece(name, self.dtype, axis, which)
+        )
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        return dense_shapes(self.config) | mtp_shapes(self.config)
 
     def _runs(self, layer: int) -> list[range]:
         cache = self.cache_of(layer)

@@ -1,5 +1,7 @@
 """The tables, on the device, that say where each of a rank's experts is and what it is worth to keep."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,10 @@ class Directory:
     Two further numbers, `vacant` and `lent`, stand as the owners of berths that hold no expert.
     """
 
-    def __init__(self, layers: int, held: range, berths: int, device: torch.device) -> None:
-        self.layers, self.held = layers, held
+    def __init__(self, sizes: Sequence[int], held: range, berths: int, device: torch.device) -> None:
+        """`sizes` has the bytes of a record of each layer. Berths take those sizes in turn, and fit no other."""
+        self.sizes, self.held = sizes, held
+        self.layers = layers = len(sizes)
         self.lanes = lanes = max(64, 1 << (len(held) - 1).bit_length())
         self.vacant, self.lent = layers * lanes, layers * lanes + 1
         count = self.lent + 1
@@ -36,11 +40,27 @@ class Directory:
         self.seekers = self.places.new_zeros(lanes)  # room for a kernel to list the lanes that miss
         # Of decode steps: tokens' choices of an expert, those that missed, and the distinct experts that were fetched.
         self.counts = self.places.new_zeros(3)
+        self._sort_berths()
 
     def add_berths(self, places: Tensor) -> None:
         """They start as lent. Call it before any graph is captured."""
         self.berths = torch.cat((self.berths, places))
         self.owners = torch.cat((self.owners, torch.full_like(places, self.lent)))
+        self._sort_berths()
+
+    def size_of(self, berth: int) -> int:
+        return self.sizes[berth % self.layers]
+
+    def fitting(self, layer: int) -> Tensor:
+        """Return the berths that a layer's experts can have."""
+        return self.by_size[self.sizes[layer]]
+
+    def _sort_berths(self) -> None:
+        berths = range(len(self.owners))
+        self.by_size = {
+            size: self.owners.new_tensor([berth for berth in berths if self.size_of(berth) == size])
+            for size in dict.fromkeys(self.sizes)
+        }
 
     def of_layer(self, layer: int) -> slice:
         return slice(layer * self.lanes, (layer + 1) * self.lanes)

@@ -1,15 +1,17 @@
 """The memory that holds a rank's experts: berths on the card, pinned host memory, and the checkpoint's files."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from flashover.offload.directory import Directory
 from flashover.offload.expert_files import ExpertFiles
 from flashover.offload.pinned import HostMemory, map_bytes
-from flashover.offload.records import PROJECTIONS, Arrange, RecordLayout, new_records, place_of
-from flashover.plan.experts import FILE_COST
+from flashover.offload.records import PROJECTIONS, Arrange, RecordLayout, new_records, place_of, send
+from flashover.plan.experts import FILE_COST, mean_record
 from flashover.plan.types import ExpertSplit
 from flashover.spec.census import Census
 from flashover.spec.errors import EngineError
@@ -28,18 +30,19 @@ class ExpertStore:
         self.layers, self.held, self.split, self._census = layers, held, split, census
         formats = dict.fromkeys(map(census.formats_of, layers))
         self._layouts = {each: RecordLayout.of(census.config, each, arrange, dtype) for each in formats}
-        self.record = max(layout.size for layout in self._layouts.values())
+        self.sizes = [self._layouts[census.formats_of(layer)].size for layer in layers]  # of a record, in bytes
+        self.record = mean_record(self.sizes)
         self._pinned = pinned = min(split.pinned, len(held))
         self._others = len(held) - pinned
         if not split.in_files and len(layers) * self._others > split.berths:
             raise EngineError(f"{split} leaves experts with no place. Plan for this checkpoint.")
 
-        memory = new_records(1 + split.berths, self.record, device)
-        self.origin, self._berths = memory[0].zero_(), memory[1:]
-        self.directory = Directory(len(layers), held, split.berths, device)
-        self.directory.berths.copy_(self.places_of(self._berths))
+        self.origin = new_records(1, max(self.sizes), device)[0].zero_()
+        self.directory = Directory(self.sizes, held, split.berths, device)
+        self._berths, places = self.new_berths(range(split.berths))
+        self.directory.berths.copy_(places)
         # Zeroing takes the pages with every core, and so pinning is several times faster.
-        self._host = HostMemory(map_bytes(len(layers) * pinned * self.record).zero_(), device)
+        self._host = HostMemory(map_bytes(pinned * sum(self.sizes)).zero_(), device)
         self._first_home = place_of(self._host.pin(), self.origin)
         self.files = ExpertFiles(layers, held, pinned, self.origin) if split.in_files and self._others else None
         for layer in range(len(layers)):
@@ -64,8 +67,15 @@ class ExpertStore:
             f"{files} in files"
         )
 
+    def new_berths(self, berths: range) -> tuple[Tensor, Tensor]:
+        """Allocate these berths end to end. Return their memory and their places."""
+        starts = list(accumulate(map(self.directory.size_of, berths), initial=0))
+        memory = new_records(1, starts.pop(), self.origin.device)[0]
+        first = place_of(memory.data_ptr(), self.origin)
+        return memory, send([first + start // RECORD_UNIT for start in starts], memory.device)
+
     def places_of(self, records: Tensor) -> Tensor:
-        return self._run(place_of(records.data_ptr(), self.origin), len(records))
+        return self._run(place_of(records.data_ptr(), self.origin), *records.shape)
 
     def stacks(self, layer: int) -> list[Packed]:
         return self._layouts[self._census.formats_of(layer)].stacks(self.origin)
@@ -73,33 +83,35 @@ class ExpertStore:
     def add(self, layer: int, which: range, pieces: Iterable[Packed]) -> None:
         """Take in consecutive experts, as one arranged piece for each projection."""
         layout, layer = self._layouts[self._census.formats_of(layer)], self.layers.index(layer)
-        records = self.origin.new_zeros(len(which), self.record)
+        records = self.origin.new_zeros(len(which), layout.size)
         for projection, piece in zip(PROJECTIONS, pieces, strict=True):
             layout.write(records, projection, piece)
         first = self.held.index(which.start)
         pinned = max(0, min(len(which), self._pinned - first))
-        at_home = self._host.data.view(len(self.layers), self._pinned, self.record)[layer, first : first + pinned]
-        at_home.copy_(records[:pinned], non_blocking=True)
+        at_home = self._host.data[self._pinned * sum(self.sizes[:layer]) + first * layout.size :]
+        at_home[: pinned * layout.size].copy_(records[:pinned].flatten(), non_blocking=True)
         if pinned < len(which):
             self._add_others(layer, first + pinned - self._pinned, records[pinned:])
 
     def _add_others(self, layer: int, first: int, records: Tensor) -> None:
         if self.files:
-            self.files.write(layer, first, records)
+            self.files.write(layer, first, pad(records, (0, len(self.origin) - records.shape[1])))
             return
-        directory, start = self.directory, layer * self._others + first
-        berths = slice(start, start + len(records))
-        experts = torch.arange(len(records), device=records.device) + layer * directory.lanes + self._pinned + first
-        self._berths[berths] = records
+        # The berths begin with a turn of all the layers for each of their experts that have no home.
+        directory, others = self.directory, torch.arange(first, first + len(records), device=records.device)
+        berths, experts = others * len(self.layers) + layer, others + layer * directory.lanes + self._pinned
+        turns = self._berths[: self._others * sum(self.sizes)].view(self._others, -1)
+        turns[first : first + len(records), sum(self.sizes[:layer]) : sum(self.sizes[: layer + 1])] = records
         directory.owners[berths], directory.places[experts] = experts, directory.berths[berths]
 
     def _give_homes(self, layer: int) -> None:
         directory, first = self.directory, layer * self.directory.lanes
-        homes = [(1.0, self._run(self._first_home + layer * self._pinned * self.record // RECORD_UNIT, self._pinned))]
+        start = self._first_home + self._pinned * sum(self.sizes[:layer]) // RECORD_UNIT
+        homes = [(1.0, self._run(start, self._pinned, self.sizes[layer]))]
         for cost, own in homes + ([(FILE_COST, self.files.homes(layer))] if self.files else []):
             experts = slice(first, first := first + len(own))
             directory.places[experts] = directory.homes[experts] = own
             directory.costs[experts] = cost
 
-    def _run(self, first: int, count: int) -> Tensor:
-        return first + self.record // RECORD_UNIT * torch.arange(count, device=self.origin.device)
+    def _run(self, first: int, count: int, size: int) -> Tensor:
+        return first + size // RECORD_UNIT * torch.arange(count, device=self.origin.device)

@@ -29,7 +29,6 @@ class HostTable:
         self.shape, self.split = shape, (split := split or TableSplit(0, shape.rows, 0))
         if min(split.device, split.pinned, split.file) < 0 or split.device + split.pinned + split.file != shape.rows:
             raise EngineError(f"{split} does not divide a table of {shape.rows:,} rows. Plan for this checkpoint.")
-        self.dtype: torch.dtype = getattr(torch, shape.dtype)
         self.address = torch.zeros(1, dtype=torch.int64, device=device)  # of the pinned rows
         self.scale = torch.ones(1, dtype=torch.float32, device=device)
         self.device_rows = torch.empty(split.device, shape.row_bytes, dtype=torch.uint8, device=device)

@@ -17,6 +17,7 @@ import torch
 import zmq
 
 from flashover.checkpoint.opening import Checkpoint
+from flashover.checkpoint.safetensors import Stored
 from flashover.offload.mailbox import Mailbox
 from flashover.offload.table import HostTable, staged
 from flashover.plan.types import Place, Plan
@@ -55,11 +56,15 @@ class WorkerLink:
         )
         hashing = Hashing(multipliers, sizes, offsets, self._checkpoint.config.ple.boundary_token)
         rows, row_bytes = range(table.shape.rows - table.split.file, table.shape.rows), table.shape.row_bytes
-        extents = self._extents(source, ple_table(layer), rows, row_bytes) if self._leads else []
-        described = FileTable(layer, row_bytes, rows.start, self._tokens, hashing, extents)
+        described = FileTable(layer, row_bytes, rows.start, self._tokens, hashing, [])
+        if self._leads:
+            described = self._located(described, source, rows)
         table.attach(mailbox := Mailbox(described, source.device, self._ending))
         self._mailboxes.append(mailbox)
-        self._descriptors += [mailbox.descriptor, *(self.scratch_files[-1].fileno() for e in extents if not e.path)]
+        self._descriptors += [
+            mailbox.descriptor,
+            *(self.scratch_files[-1].fileno() for e in described.extents if not e.path),
+        ]
 
     def register(self) -> int:
         """Wait until every rank of the stage has registered, and return the worker's count of them."""
@@ -83,17 +88,15 @@ class WorkerLink:
         for mailbox in self._mailboxes:
             mailbox.check()
 
-    def _extents(self, source: WeightSource, name: str, rows: range, row_bytes: int) -> list[Extent]:
-        folder, inventory = self._checkpoint.folder, self._checkpoint.inventory
+    def _located(self, table: FileTable, source: WeightSource, rows: range) -> FileTable:
+        folder, inventory, name = self._checkpoint.folder, self._checkpoint.inventory, ple_table(table.layer)
         if folder is None or inventory is None:
-            self.scratch_files.append(self._write_out(source, name, rows, row_bytes))
-            return [Extent("", 0, len(rows))]
-        extents, skip = [], rows.start
-        for shard in inventory.tables[name].shards:
-            if skip < shard.shape[0]:
-                extents.append(Extent(str(folder / shard.file), shard.start + skip * row_bytes, shard.shape[0] - skip))
-            skip = max(0, skip - shard.shape[0])
-        return extents
+            self.scratch_files.append(self._write_out(source, name, rows, table.row_bytes))
+            return msgspec.structs.replace(table, extents=[Extent("", 0, len(rows))])
+        stored = inventory.tables[name]
+        extents, tails = (_extents(folder, each, rows.start) for each in (stored.shards, stored.tails))
+        tail_bytes = stored.tails[0].shape[1] if stored.tails else 0
+        return msgspec.structs.replace(table, extents=extents, tails=tuple(tails), tail_bytes=tail_bytes)
 
     def _write_out(self, source: WeightSource, name: str, rows: range, row_bytes: int) -> IO[bytes]:
         size, free = len(rows) * row_bytes, shutil.disk_usage(tempfile.gettempdir()).free
@@ -108,6 +111,15 @@ class WorkerLink:
             file.write(run.numpy().data)
         file.flush()
         return file
+
+
+def _extents(folder: Path, shards: list[Stored], skip: int) -> list[Extent]:
+    extents = []
+    for shard in shards:
+        if skip < (rows := shard.shape[0]):
+            extents.append(Extent(str(folder / shard.file), shard.start + skip * (shard.bytes // rows), rows - skip))
+        skip = max(0, skip - rows)
+    return extents
 
 
 def _watch(connection: socket.socket, ending: Future[FlashoverError]) -> None:

@@ -1,10 +1,12 @@
 """The arithmetic of the expert cache: what a step borrows from it, and how often decoding misses."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from math import ceil
 
 from flashover.plan import sizes
 from flashover.plan.types import ExpertSplit
+from flashover.spec.formats import RECORD_UNIT
 
 SMALL_STEP = 256  # tokens whose workspace is never lent to experts
 STREAMED_STEP = 1024  # tokens. So many use nearly every expert, and so need not wait for the router to name them
@@ -15,6 +17,16 @@ FILE_COST = 32.0  # how many times as dear a miss is when its expert is in the f
 # others are from the model of mixed routing that `flashover bench --routing mixed` imposes.
 _HITS = ((0.0, 0.0), (0.042, 0.31), (0.122, 0.70), (0.244, 0.83), (0.366, 0.89), (0.895, 0.993), (1.0, 1.0))
 _FOR_FILES = 0.8  # about the most of the berths that go to experts from the files
+
+
+def mean_record(sizes: Sequence[int]) -> int:
+    """The bytes that a berth counts as, given those of a record of each layer. Berths have those sizes in turn."""
+    return ceil(sum(sizes) / len(sizes) / RECORD_UNIT) * RECORD_UNIT
+
+
+def staging_room(staging: int, sizes: Sequence[int]) -> int:
+    """The berths' worth of memory that both buffers take. Each must hold so many records of any layer."""
+    return ceil(2 * staging * max(sizes) / mean_record(sizes))
 
 
 def workspace_berths(split: ExpertSplit, tokens: int, step_tokens: int, record: int) -> int:

@@ -1,18 +1,21 @@
 """What one rank's share of the model takes on its card."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
 from flashover.plan import sizes, tower
 from flashover.plan.depth import ROUND_TOKENS
-from flashover.plan.experts import SMALL_STEP, STREAMED_STEP
+from flashover.plan.experts import SMALL_STEP, STREAMED_STEP, mean_record, staging_room
 from flashover.plan.sharding import shard
 from flashover.plan.types import Capacity, ExpertSplit
 from flashover.spec.census import Census
 from flashover.spec.config import ModelConfig
+from flashover.spec.dense import products, row_bytes
 from flashover.spec.formats import item_size
+from flashover.spec.shapes import HEAD, Shapes, head_shapes, layer_shapes, mtp_shapes
 from flashover.spec.vision import VisionConfig
 
 _BLOCKS_IN_A_PAGE = 16
@@ -25,9 +28,15 @@ def page_size(config: ModelConfig) -> int:
     return _BLOCKS_IN_A_PAGE * config.attention.block
 
 
+def records_of(census: Census, layers: range, itemsize: int) -> list[int]:
+    """The bytes of a record of each layer."""
+    formats = list(map(census.formats_of, layers))
+    found = {each: sizes.record_bytes(census.config, each, itemsize) for each in set(formats)}
+    return [found[each] for each in formats]
+
+
 def record_of(census: Census, layers: range, itemsize: int) -> int:
-    """The bytes of a berth, which can hold an expert of any of these layers."""
-    return max(sizes.record_bytes(census.config, each, itemsize) for each in set(map(census.formats_of, layers)))
+    return mean_record(records_of(census, layers, itemsize))
 
 
 @dataclass(frozen=True)
@@ -73,17 +82,41 @@ class RankFootprint:
         config = self.config
         head, fusion = sizes.head_parameters(config, self.width), sizes.fusion_parameters(config)
         count = sizes.layer_parameters(config) + self.last * head + self.drafting * fusion
+        saved = sum(self._saved(shapes) for shapes in self._dense_shapes()) if self.census.dense else 0
         if not self.int8_dense:
-            return count * self.itemsize
+            return count * self.itemsize - saved
         head_rows = self.last * ceil(config.vocabulary / self.width)
-        return count + self.itemsize * sizes.dense_rows(config, head_rows, self.drafting)
+        return count + self.itemsize * sizes.dense_rows(config, head_rows, self.drafting) - saved
+
+    def _dense_shapes(self) -> Iterator[Shapes]:
+        config = shard(self.census.config, self.width)
+        yield from (layer_shapes(config, layer) for layer in self.layers)
+        if self.last:
+            yield head_shapes(replace(config, vocabulary=ceil(config.vocabulary / self.width)))
+        if self.drafting:
+            yield mtp_shapes(config)
+
+    def _saved(self, shapes: Shapes) -> int:
+        """The bytes that these take less than the usual, because the checkpoint quantised some of them."""
+        saved = 0
+        for names in products(tuple(name for name, shape in shapes.items() if len(shape) == 2)):
+            columns = shapes[names[0]][1]
+            forms = [self.census.dense_form(name, columns) for name in names]
+            for name, form in zip(names, forms, strict=True) if any(forms) else ():
+                own = row_bytes(form, columns, self.itemsize) + 4 * (not all(forms))
+                saved += shapes[name][0] * (self._usual_row(columns) - own)
+        return saved
+
+    def _usual_row(self, columns: int) -> int:
+        return columns + self.itemsize if self.int8_dense else columns * self.itemsize
 
     @property
     def draft_head_bytes(self) -> int:
         """The rows of the output head that this rank reads for a draft, apart from a sequence's own tokens."""
         config = self.config
         rows = ceil((sizes.draft_rows(config, self.draft_vocabulary, self.width) or config.vocabulary) / self.width)
-        return rows * (config.hidden + self.itemsize if self.int8_dense else config.hidden * self.itemsize)
+        form = self.census.dense_form(HEAD, config.hidden)
+        return rows * (row_bytes(form, config.hidden, self.itemsize) if form else self._usual_row(config.hidden))
 
     @cached_property
     def expert_bytes(self) -> int:
@@ -97,8 +130,17 @@ class RankFootprint:
         return ceil(self.census.config.experts.count / self.width)
 
     @cached_property
+    def records(self) -> list[int]:
+        return records_of(self.census, self.layers, self.itemsize)
+
+    @cached_property
     def record(self) -> int:
-        return record_of(self.census, self.layers, self.itemsize)
+        return mean_record(self.records)
+
+    @property
+    def staging(self) -> int:
+        """The berths' worth of memory through which a large step streams."""
+        return staging_room(self.experts.staging, self.records) if self.experts else 0
 
     def idle_berths(self, capacity: Capacity) -> int:
         """The experts that the card holds while contexts are short and no prompt is being read."""
@@ -106,7 +148,7 @@ class RankFootprint:
             return len(self.layers) * self.held
         # A berth lies within one tensor, of which each attention layer has three, and so about half of one is lost.
         in_pages = max(0, capacity.pages * self.page // self.record - 3 * self.config.mixers.count("attention") // 2)
-        return split.berths + split.borrows * (split.workspace + 2 * split.staging + in_pages)
+        return split.berths + split.borrows * (split.workspace + self.staging + in_pages)
 
     @property
     def vision(self) -> VisionConfig | None:
@@ -145,7 +187,7 @@ class RankFootprint:
             + experts
             + copied * self.draft_head_bytes
             + self.tower_on_card * self.tower_bytes,
-            "experts": (1 + self.experts.berths) * self.record if self.experts else 0,
+            "experts": max(self.records) + self.experts.berths * self.record if self.experts else 0,
             "ple": sum(self.table_bytes.get(layer, 0) for layer in self.config.ple.layers),
             "graphs": self.gpu * (graphs + round_logits),
             "runtime": self.gpu * (_LIBRARIES + (0 if alone else _NCCL)),
@@ -168,9 +210,11 @@ class RankFootprint:
         config = self.config
         sums = 2 if self.width > 1 else 0
         in_transit = 2 * config.streams if len(self.layers) < self.census.config.layers else 0
-        widened = self.int8_dense * min(sizes.WIDENED_AT_ONCE, self.dense_bytes) * self.itemsize
+        widened = (
+            (self.int8_dense or bool(self.census.dense)) * min(sizes.WIDENED_AT_ONCE, self.dense_bytes) * self.itemsize
+        )
         between_ranks = tokens * (sums + in_transit) * config.hidden * 4
-        staging = 2 * self.experts.staging * self.record if self.experts and tokens >= STREAMED_STEP else 0
+        staging = self.staging * self.record if self.experts and tokens >= STREAMED_STEP else 0
         return sizes.workspace_bytes(config, tokens, self.dtype) + between_ranks + widened + staging
 
     def usage(self, capacity: Capacity) -> dict[str, int]:

@@ -117,7 +117,7 @@ def give_homes(
         for index, (each, split) in own.items():
             pinned = min(each.held, leave[index] * allowed // needed if needed else 0)
             if pinned < leave[index] and asked is None:  # the reader and its landing then need some of the room
-                reader = each.width * (tiers.READER + 2 * (each.held - pinned + 16) * each.record)
+                reader = each.width * (tiers.READER + 2 * (each.held - pinned + 16) * max(each.records))
                 pinned = max(0, pinned - ceil(reader / rows[index]))
             stages[index] = replace(
                 stages[index], experts=replace(split, pinned=pinned, in_files=pinned < leave[index])

@@ -78,9 +78,9 @@ def record_bytes(config: ModelConfig, formats: ExpertFormats, itemsize: int) -> 
     """One routed expert in the cache, where each part of gate and up together, and of down, is padded to a unit."""
     shapes, units = expert_shapes(config), 0
     for name, weights in ("gate_proj", 2), ("down_proj", 1):
-        form = formats.of(name)
-        for part in form.parts:
-            units += ceil(weights * part.card_bytes(part.shape(form.block, *shapes[name]), itemsize) / RECORD_UNIT)
+        units += sum(
+            ceil(weights * size / RECORD_UNIT) for size in formats.of(name).part_bytes(*shapes[name], itemsize)
+        )
     return units * RECORD_UNIT
 
 

@@ -59,7 +59,7 @@ def pass_seconds(footprint: RankFootprint, card: RankDevice, capacity: Capacity)
     """The seconds in which a step that uses every expert fetches the missing ones, while the context is short."""
     if (split := footprint.experts) is None:
         return 0.0
-    berths = footprint.idle_berths(capacity) - split.borrows * (split.workspace + 2 * split.staging)
+    berths = footprint.idle_berths(capacity) - split.borrows * (split.workspace + footprint.staging)
     layers = len(footprint.layers)
     filed = max(0, layers * (footprint.held - split.pinned) - berths) * split.in_files * footprint.width
     missing = max(0, layers * footprint.held - berths)

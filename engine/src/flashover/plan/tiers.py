@@ -5,7 +5,7 @@ Host memory goes first to the processes, then to experts, then to some conversat
 
 from collections.abc import Sequence
 
-from flashover.plan.memory import record_of
+from flashover.plan.memory import record_of, records_of
 from flashover.plan.sharding import share
 from flashover.plan.tower import part_parameters
 from flashover.plan.types import Plan, RankDevice, StagePlan, TableSplit
@@ -108,7 +108,7 @@ def _readers(census: Census, stage: StagePlan) -> int:
     """Each has a landing for two layers' experts."""
     if not (split := stage.experts) or not split.in_files:
         return 0
-    record = record_of(census, stage.layers, item_size(stage.dtype))
+    record = max(records_of(census, stage.layers, item_size(stage.dtype)))
     return sum(READER + 2 * (held - split.pinned) * record for held in _held(census, stage) if held > split.pinned)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from flashover.checkpoint.files import unreadable
@@ -52,6 +53,21 @@ class MappedRows:
                 within = place % mmap.PAGESIZE
                 self._maps[file].madvise(mmap.MADV_WILLNEED, place - within, within + self.row_bytes)
         return self._span[self._bases[files] + places]
+
+
+class JoinedRows:
+    """Rows whose ends lie apart from the rest, as an NVFP4 table's scales do. Each costs two reads."""
+
+    def __init__(self, table: FileTable) -> None:
+        self._type = f"V{table.row_bytes}"
+        self._parts = [
+            MappedRows(replace(table, extents=extents, row_bytes=size), ())
+            for extents, size in ((table.extents, table.row_bytes - table.tail_bytes), (table.tails, table.tail_bytes))
+        ]
+
+    def read(self, ids: Ids, announce: bool = False) -> NDArray[np.void]:
+        parts = [part.read(ids, announce).view(np.uint8).reshape(-1, part.row_bytes) for part in self._parts]
+        return np.concatenate(parts, axis=1).view(self._type)[:, 0]
 
 
 def disk_reads() -> int:

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import numpy as np
 
 from flashover.ple.hashing import row_ids
-from flashover.ple.mapped import Ids, MappedRows, disk_reads
+from flashover.ple.mapped import Ids, JoinedRows, MappedRows, disk_reads
 from flashover.wire.fence import fence
 from flashover.wire.ple import ANSWERED, TOKEN_BITS, Exchange, FileTable
 
@@ -19,7 +19,8 @@ _PREFETCH_BACKLOG = 4096  # pieces; older ones are dropped, since their prompts 
 
 class TableService:
     def __init__(self, table: FileTable, unnamed: Sequence[int], pulse: Callable[[], None]) -> None:
-        self._table, self._rows, self._pulse = table, MappedRows(table, unnamed), pulse
+        self._table, self._pulse = table, pulse
+        self._rows = JoinedRows(table) if table.tails else MappedRows(table, unnamed)
         self._readers = ThreadPoolExecutor(_THREADS, "read")
         self._prefetchers = ThreadPoolExecutor(_THREADS // 2, "prefetch")  # so that no step queues behind a prompt
         self._backlog: deque[Future[None]] = deque()

@@ -12,9 +12,11 @@ from flashover.offload.mailbox import Mailbox
 from flashover.offload.table import HostTables
 from flashover.plan.types import ExpertSplit, Plan, TableSplit
 from flashover.spec.census import Census
+from flashover.spec.dense import Form
 from flashover.spec.shapes import EMBEDDING, HEAD, dense_shapes, expert_shapes, mtp_shapes, ple_table
 from flashover.weights.packed import Packed
 from flashover.weights.source import ExpertRun, Piece, Projection, cut
+from flashover.weights.stepped import Stepped
 from flashover.wire.ple import FileTable, Hashing
 
 META = torch.device("meta")
@@ -34,6 +36,10 @@ class ShapeWeights:
 
     def piece(self, name: str, dtype: torch.dtype, axis: int, which: range) -> Tensor:
         return cut(self.tensor(name, dtype), axis, which)
+
+    def stepped(self, piece: Piece, form: Form, dtype: torch.dtype) -> Stepped:
+        rows, columns = self._shapes[piece.name]
+        return cut(Stepped.empty(form, rows, columns, dtype, META), piece.axis, piece.which)
 
     def experts(self, layer: int, projection: Projection, which: range) -> Packed:
         shape = len(which), *expert_shapes(self._census.config)[projection]

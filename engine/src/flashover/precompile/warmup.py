@@ -24,6 +24,7 @@ from flashover.runner.lanes import Lanes, Progress
 from flashover.spec.census import Census
 from flashover.spec.errors import SettingsError
 from flashover.spec.settings import Settings
+from flashover.spec.shapes import layer_module
 
 
 class _Unconnected(Group):
@@ -87,8 +88,12 @@ def rehearse(
 def distinct_layers(census: Census) -> Census:
     """Keep one layer of each kind, since like layers share their kernels."""
     config = census.config
-    kinds = zip(config.mixers, census.experts, map(census.ple_tables.get, range(config.layers)), strict=True)
-    mixers, experts, tables = zip(*dict.fromkeys(kinds), strict=True)
+    kinds = {}
+    for layer, mixer in enumerate(config.mixers):
+        dense = census.dense.get(layer_module(config, layer), {})
+        kinds[mixer, census.experts[layer], census.ple_tables.get(layer), tuple(dense.items())] = dense
+    mixers, experts, tables, _ = zip(*kinds, strict=True)
     ple_tables = {layer: table for layer, table in enumerate(tables) if table}
     config = replace(config, mixers=mixers, ple=replace(config.ple, layers=tuple(ple_tables)))
-    return replace(census, config=config, experts=experts, ple_tables=ple_tables)
+    moved = {layer_module(config, layer): dense for layer, dense in enumerate(kinds.values()) if census.dense}
+    return replace(census, config=config, experts=experts, ple_tables=ple_tables, dense={**census.dense, **moved})

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
+from heapq import heapify, heappop, heappush
 from math import ceil
 
 import torch
@@ -26,11 +27,13 @@ class Lending:
     def __init__(self, cache: ExpertCache, paged: list[Tensor], capacity: Capacity) -> None:
         self._cache, self._store, self._capacity = cache, cache.store, capacity
         store, split = cache.store, cache.store.split
-        berths = sorted(self._in_pages(paged), reverse=True) if split.borrows else []
+        berths = list(self._in_pages(paged)) if split.borrows else []
         self._page_floors = [-page for page, _ in berths]  # negated, so that they rise
         self._in_pages_held = 0
         self._piece = max(1, min(_PIECE // store.record, split.workspace // 4))
-        self._most_pieces = (split.workspace + 2 * split.staging) // self._piece if split.borrows else 0
+        self._most_pieces = (
+            (split.workspace + experts.staging_room(split.staging, store.sizes)) // self._piece * split.borrows
+        )
         self._pieces: list[Tensor] = []
         self._first_in_workspace = split.berths + len(berths)
         places = [place for _, place in berths] + [0] * (self._most_pieces * self._piece)
@@ -52,7 +55,7 @@ class Lending:
         first = self._store.split.berths
         berths = range(first + min(wanted, self._in_pages_held), first + max(wanted, self._in_pages_held))
         if berths:
-            (self._cache.regain if wanted > self._in_pages_held else self._cache.lend)(self._numbers(berths))
+            (self._cache.regain if wanted > self._in_pages_held else self._cache.lend)(berths)
         self._in_pages_held = wanted
 
     @contextmanager
@@ -66,11 +69,11 @@ class Lending:
         workspace = min(store.split.workspace, workspace + ceil(for_pictures / store.record))
         held = cache.size - len(self._pieces) * self._piece + self._pieces_beside(workspace) * self._piece
         staging = experts.staging_berths(store.split, tokens, store.count - held, len(store.layers))
-        self._spare_workspace(workspace + 2 * staging)
-        if cache.size >= store.count and not cache.complete:
+        self._spare_workspace(workspace + experts.staging_room(staging, store.sizes))
+        if cache.has_room and not cache.complete:
             cache.fill()
         if staging:
-            with cache.streaming(new_records(2 * staging, store.record, store.origin.device)):
+            with cache.streaming(new_records(2 * staging, len(store.origin), store.origin.device)):
                 yield False
         else:
             yield cache.complete
@@ -79,26 +82,34 @@ class Lending:
         return max(0, self._most_pieces - ceil(berths / self._piece))
 
     def _spare_workspace(self, berths: int) -> None:
-        wanted, had, store = self._pieces_beside(berths), len(self._pieces), self._store
+        wanted, had = self._pieces_beside(berths), len(self._pieces)
         if wanted == had:
             return
         first, stop = (self._first_in_workspace + count * self._piece for count in sorted((wanted, had)))
         if wanted < had:
-            self._cache.lend(self._numbers(range(first, stop)))
+            self._cache.lend(range(first, stop))
             del self._pieces[wanted:]
         else:
-            self._pieces += (new_records(self._piece, store.record, store.origin.device) for _ in range(wanted - had))
-            places = torch.cat([store.places_of(piece) for piece in self._pieces[had:]])
-            self._cache.regain(self._numbers(range(first, stop)), places)
-
-    def _numbers(self, berths: range) -> Tensor:
-        return torch.arange(berths.start, berths.stop, device=self._store.origin.device)
+            starts = range(first, stop, self._piece)
+            pieces, places = zip(*(self._store.new_berths(range(at, at + self._piece)) for at in starts), strict=True)
+            self._pieces += pieces
+            self._cache.regain(range(first, stop), torch.cat(places))
 
     def _in_pages(self, paged: list[Tensor]) -> Iterator[tuple[int, int]]:
-        """Yield the first page and the place of each berth that fits the tensors. The spare page is always in use."""
-        pages, record = self._capacity.pages, self._store.record
+        """Yield the first page and the place of each berth that fits the tensors, from the last page down.
+
+        Each is cut from the tensor in which it reaches the fewest pages down. The spare page is always in use.
+        """
+        pages, store, left = self._capacity.pages, self._store, []
         for tensor in paged:
             start, page = tensor.data_ptr(), tensor.nbytes // pages
             end = (start + (pages - 1) * page) // RECORD_UNIT * RECORD_UNIT
-            for address in range(end - record, start - 1, -record):
-                yield (address - start) // page, place_of(address, self._store.origin)
+            left.append(((start + store.record - end) / page, start, page, end))
+        heapify(left)
+        berth, floor = store.split.berths, pages
+        while left:
+            _, start, page, end = heappop(left)
+            if (address := end - store.directory.size_of(berth)) >= start:
+                berth, floor = berth + 1, min(floor, (address - start) // page)
+                yield floor, place_of(address, store.origin)
+                heappush(left, ((start + store.record - address) / page, start, page, address))

@@ -11,17 +11,21 @@ from torch import Tensor
 from flashover.checkpoint.synthetic import FORMATS
 from flashover.kernels import operands
 from flashover.kernels.batch import CHUNK
-from flashover.kernels.int8 import Int8, Rows
+from flashover.kernels.int8 import Int8, Matrix
 from flashover.kernels.kernel_set import Kernels
 from flashover.offload.table import HostTable
 from flashover.plan import sizes
 from flashover.selftest.inputs import clone, make_batch
+from flashover.spec.blocks import GGUF_TYPES
 from flashover.spec.config import ModelConfig
-from flashover.spec.formats import ExpertFormats, TableShape
+from flashover.spec.dense import GROUP, form_of
+from flashover.spec.formats import ExpertFormats, Format, TableShape
 from flashover.weights.packed import Packed
 from flashover.weights.random_codes import random_packed
+from flashover.weights.stepped import Stepped
 
 _TWINS = Kernels()
+_BLOCK_TYPES = [name for name in GGUF_TYPES if name != "NVFP4"]  # whose experts are repacked as ModelOpt's
 _EXPERTS = 24  # of a layer's, which would not fit beside their twins' copies on a small card
 _DRAFTS = 4
 
@@ -60,6 +64,14 @@ class Cases:
     def _norm(self, *shape: int) -> Tensor:
         return 1 + self._random(*shape, scale=0.3)
 
+    def _stepped(self, rows: int, columns: int) -> Iterator[tuple[str, Stepped]]:
+        """Yield a matrix in each form."""
+        generator = torch.Generator(self._device).manual_seed(0)
+        for format in *map(Format.of_blocks, ("Q8_0", "MXFP4", "Q5_1")), Format("fp8", (1, GROUP)):
+            if (form := form_of(format)) and columns % GROUP == 0:
+                packed = random_packed(format, (1, rows, columns), generator)
+                yield format.name or format.kind, Stepped.of(packed, form, (rows, columns), self._dtype)
+
     def _dense(self) -> Iterator[Case]:
         config, tokens, dtype = self._config, self._tokens, self._dtype
         count, hidden, rank, delta = config.streams, config.hidden, config.stream_rank, config.deltanet
@@ -69,6 +81,11 @@ class Cases:
         yield Case("linear_parts", lambda each: partial(each.linear_parts, y, output), output.nbytes, _sum)
         rounded, wanted = Int8.of(weight), self._random(tokens, len(weight)) > 2.5
         yield Case("linear, int8", lambda each: partial(each.linear, x, rounded), rounded.nbytes)
+        for name, stepped in self._stepped(len(weight), hidden):
+            joined = Stepped.join([stepped, weight[:8]])
+            yield Case(
+                f"linear, {name}", partial(lambda own, each: partial(each.linear, x, own), joined), joined.nbytes
+            )
         yield Case(
             "linear_where",
             lambda each: _changing(self._random(*wanted.shape), partial(each.linear_where, x, weight, wanted)),
@@ -84,20 +101,24 @@ class Cases:
         normed, up = self._input(tokens, count, hidden), self._input(count * hidden, rank, scale=rank**-0.5)
         lowered = self._random(2, tokens, rank + count, scale=4)
 
-        def mix(up: Rows, each: Kernels) -> Call:
+        def mix(up: Matrix, each: Kernels) -> Call:
             return partial(each.mix_streams, normed, lowered, up)
 
-        for name, own in ("mix_streams", up), ("mix_streams, int8", Int8.of(up)):
-            yield Case(name, partial(mix, own), own.nbytes)
+        ups: dict[str, Matrix] = {"": up, ", int8": Int8.of(up)}
+        ups |= {f", {name}": own for name, own in self._stepped(count * hidden, rank)}
+        for name, own in ups.items():
+            yield Case(f"mix_streams{name}", partial(mix, own), own.nbytes)
 
         def read(weights: operands.StreamWeights, each: Kernels) -> Call:
             own = streams.clone()
             return lambda: (*each.read_token(own, update, weights), own)
 
         down = self._input(rank + count, count * hidden, scale=hidden**-0.5)
-        for name, pair in ("read_token", (down, up)), ("read_token, int8", (Int8.of(down), Int8.of(up))):
-            if tokens == 1:
-                yield Case(name, partial(read, operands.StreamWeights(1e-6, norm, *pair)), 2 * pair[1].nbytes)
+        downs: dict[str, Matrix] = {"": down, ", int8": Int8.of(down)}
+        downs |= {f", {name}": Stepped.join([own, down[rank:]]) for name, own in self._stepped(rank, count * hidden)}
+        for name, own in ups.items() if tokens == 1 else ():
+            weights = operands.StreamWeights(1e-6, norm, downs.get(name, down), own)
+            yield Case(f"read_token{name}", partial(read, weights), 2 * own.nbytes)
 
     def _deltanet(self) -> Iterator[Case]:
         config, batch, slots = self._config.deltanet, self._batch, self._capacity.slots
@@ -198,10 +219,15 @@ class Cases:
             out = x.new_empty(model.experts.active, *x.shape, dtype=torch.promote_types(dtype, torch.bfloat16))
             return _changing(out, lambda out: each.run_experts(x, routing, range(count), gate_up, down, out))
 
-        for name, form in FORMATS.items():
-            shapes = (2 * count, width, model.hidden), (count, model.hidden, width)
-            stacks = [random_packed(form, shape, generator) for shape in shapes]
-            size = used * sizes.expert_bytes(model, ExpertFormats(form, form), dtype.itemsize)
+        # Every type of block is tried with one token. With more, which take other tiles, one of each family is.
+        blocks = {name: Format.of_blocks(name) for name in (_BLOCK_TYPES if tokens == 1 else ("Q4_K", "IQ3_S", "Q8_0"))}
+        for name, form in (FORMATS | blocks | {"int8": Format.of_blocks("int8 with zeros", 32)}).items():
+            if form.kind == "blocks" and model.hidden % form.block[1]:
+                continue
+            down = Format.of_blocks("IQ4_NL") if form.kind == "blocks" and width % form.block[1] else form
+            shapes = (form, (2 * count, width, model.hidden)), (down, (count, model.hidden, width))
+            stacks = [random_packed(own, shape, generator) for own, shape in shapes]
+            size = used * sizes.expert_bytes(model, ExpertFormats(form, down), dtype.itemsize)
             yield Case(f"run_experts, {name}", partial(run, stacks), size, _sum)
 
     def _ple(self) -> Iterator[Case]:
@@ -209,7 +235,11 @@ class Cases:
 
         def table(shape: TableShape) -> HostTable:
             made = HostTable(shape, self._device)
-            made.rows.view(made.dtype).copy_(torch.randn(shape.rows, shape.width))
+            if shape.block_type:
+                format = Format.of_blocks(shape.dtype, shape.width)
+                made.rows.copy_(random_packed(format, (1, shape.rows, shape.width), torch.Generator()).codes[0])
+            else:
+                made.rows.view(getattr(torch, shape.dtype)).copy_(torch.randn(shape.rows, shape.width))
             made.load(lambda _: 0.5)
             return made
 
@@ -220,6 +250,9 @@ class Cases:
         hashing = operands.NgramHash(multipliers, place * 0 + 1009, place * 1009, config.boundary_token)
         ngrams = table(TableShape(1009 * config.heads, config.row_width, "float8_e4m3fn"))
         yield Case("gather_ngrams", lambda each: partial(each.gather_ngrams, ngrams, hashing, batch, dtype), exact=True)
+        if config.row_width % GROUP == 0:
+            packed = table(TableShape(1009 * config.heads, config.row_width, "IQ4_NL"))
+            yield Case("gather_ngrams, IQ4_NL", lambda each: partial(each.gather_ngrams, packed, hashing, batch, dtype))
 
         count, hidden = model.streams, model.hidden
         norms, taps = self._norm(3, count, hidden), self._random(config.taps, count * hidden)

@@ -1,9 +1,10 @@
 """All that planning needs to know of a checkpoint."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flashover.spec.config import ModelConfig
+from flashover.spec.dense import GROUP, DenseForms, Form, split_name
 from flashover.spec.formats import ExpertFormats, TableShape
 from flashover.spec.vision import VisionConfig
 
@@ -18,6 +19,12 @@ class Census:
     mtp_fault: str = ""  # what is wrong with it, if it has another
     vision: VisionConfig | None = None  # this and the next are the same for the vision tower
     vision_fault: str = ""
+    dense: DenseForms = field(default_factory=dict)  # of the matrices that the checkpoint quantised
+
+    def dense_form(self, name: str, columns: int) -> Form | None:
+        """Return the form of a rank's part of a matrix. Columns that are not whole groups are held unpacked."""
+        module, rest = split_name(name)
+        return None if columns % GROUP else self.dense.get(module, {}).get(rest)
 
     def formats_of(self, layer: int) -> ExpertFormats:
         """The MTP layer counts as the one after the last."""

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from math import ceil, prod
 from typing import Literal, NamedTuple
 
-Kind = Literal["dense", "fp8", "nvfp4", "int4"]
+from flashover.spec.blocks import BlockType, block_type
+from flashover.spec.planes import planes_of
+
+Kind = Literal["dense", "fp8", "nvfp4", "int4", "blocks"]
 PartName = Literal["codes", "scales", "zeros", "factor"]
-TableType = Literal["float8_e4m3fn", "bfloat16", "float16", "float32"]
 
 RECORD_UNIT = 256  # bytes; an expert's record, and each part in it, starts at a multiple of this
+_ITEM_SIZES = {"uint8": 1, "float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 ANY_FLOAT = "any float"  # a part that is loaded in the checkpoint's float type, and kept on a card in the activations'
 
 
@@ -72,6 +75,8 @@ _DECLARATIONS: dict[Kind, _Declaration] = {
             Part("zeros", "uint8", per="block", card_bits=4, whole_words=True),
         ),
     ),
+    # A row is bytes, which the block type in `spec/blocks.py` explains.
+    "blocks": _Declaration("{name}", 1, (Part("codes", "uint8", per="block"),)),
 }
 
 
@@ -79,11 +84,20 @@ _DECLARATIONS: dict[Kind, _Declaration] = {
 class Format:
     """A number format, and the (rows, columns) of a weight that share one scale.
 
-    The two fields are stored in the operator's records and are constants of compiled kernels, so all else is derived.
+    The fields are stored in the operator's records and are constants of compiled kernels, so all else is derived.
     """
 
     kind: Kind
     block: tuple[int, int] = (1, 1)
+    name: str = ""  # of the block type, for the kind "blocks"
+
+    @classmethod
+    def of_blocks(cls, name: str, columns: int = 0) -> "Format":
+        return cls("blocks", (1, block_type(name, columns).columns), name)
+
+    @property
+    def block_type(self) -> BlockType:
+        return block_type(self.name, self.block[1])
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -91,23 +105,32 @@ class Format:
 
     @property
     def code_bits(self) -> int:
+        if self.kind == "blocks":
+            return self.block_type.codes.bits // self.block_type.codes.per
         return _DECLARATIONS[self.kind].code_bits
 
     @property
     def label(self) -> str:
-        return _DECLARATIONS[self.kind].label.format(rows=self.block[0], columns=self.block[1])
+        return _DECLARATIONS[self.kind].label.format(rows=self.block[0], columns=self.block[1], name=self.name)
 
     def shapes(self, rows: int, columns: int) -> dict[PartName, tuple[int, ...]]:
         """Return the shape of each part of one weight, as it is loaded."""
+        if self.kind == "blocks":
+            return {"codes": (rows, self.block_type.row_bytes(columns))}
         return {part.name: part.shape(self.block, rows, columns) for part in self.parts}
 
     def card_bytes(self, rows: int, columns: int, itemsize: int) -> int:
-        """Return the bytes of one weight on a card. `itemsize` is that of the activations.
+        return sum(self.part_bytes(rows, columns, itemsize))
+
+    def part_bytes(self, rows: int, columns: int, itemsize: int) -> list[int]:
+        """Return the bytes that each part of one weight has on a card. `itemsize` is that of the activations.
 
         The kernels also pad rows of 4-bit codes to a multiple of 64 columns. That is not counted, since the published
         widths need no padding.
         """
-        return sum(part.card_bytes(part.shape(self.block, rows, columns), itemsize) for part in self.parts)
+        if self.kind == "blocks":
+            return [4 * rows * planes_of(self.block_type, columns).words]
+        return [part.card_bytes(part.shape(self.block, rows, columns), itemsize) for part in self.parts]
 
 
 DENSE = Format("dense")
@@ -131,11 +154,15 @@ class TableShape:
 
     rows: int
     width: int
-    dtype: TableType
+    dtype: str  # torch's name for a float type, or the name of a block type
+
+    @property
+    def block_type(self) -> BlockType | None:
+        return None if self.dtype in _ITEM_SIZES else block_type(self.dtype, self.width)
 
     @property
     def row_bytes(self) -> int:
-        return self.width * item_size(self.dtype)
+        return self.block_type.row_bytes(self.width) if self.block_type else self.width * item_size(self.dtype)
 
     @property
     def bytes(self) -> int:
@@ -143,4 +170,4 @@ class TableShape:
 
 
 def item_size(dtype: str) -> int:
-    return {"uint8": 1, "float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "float32": 4}[dtype]
+    return _ITEM_SIZES[dtype]

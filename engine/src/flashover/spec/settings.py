@@ -81,8 +81,8 @@ class Settings:
 
     model: str = _setting(
         "demo",
-        Text("a folder, a Hugging Face name, 'demo' or 'synthetic:FORMAT'"),
-        "A folder, a Hugging Face name, demo, or synthetic:FORMAT.",
+        Text("a folder, a .gguf file, a Hugging Face name, 'demo' or 'synthetic:FORMAT'"),
+        "A folder, a .gguf file, a Hugging Face name with or without :QUANT, demo, or synthetic:FORMAT.",
         local=True,
     )
     device: str = _setting(

@@ -42,7 +42,11 @@ def dense_shapes(config: ModelConfig) -> Shapes:
     shapes: Shapes = {}
     for layer in range(config.layers):
         shapes |= layer_shapes(config, layer)
-    return shapes | _under("hyper_connection_mixer", _read(config)) | {HEAD: (config.vocabulary, config.hidden)}
+    return shapes | head_shapes(config)
+
+
+def head_shapes(config: ModelConfig) -> Shapes:
+    return _under("hyper_connection_mixer", _read(config)) | {HEAD: (config.vocabulary, config.hidden)}
 
 
 def mtp_shapes(config: ModelConfig) -> Shapes:

@@ -5,6 +5,7 @@ import torch
 from flashover.checkpoint.opening import Checkpoint
 from flashover.spec.errors import CheckpointError
 from flashover.weights.from_files import FileWeights
+from flashover.weights.from_gguf import GgufWeights
 from flashover.weights.source import WeightSource
 from flashover.weights.synthetic import SyntheticWeights
 
@@ -16,4 +17,5 @@ def open_weights(checkpoint: Checkpoint, device: torch.device) -> WeightSource:
         return SyntheticWeights(checkpoint, device)
     if checkpoint.folder is None:
         raise CheckpointError(f"{checkpoint.name} was opened without its weights. Open it again with download=True.")
-    return FileWeights(checkpoint.folder, checkpoint.inventory, checkpoint.config, device)
+    kind = GgufWeights if checkpoint.inventory.container == "gguf" else FileWeights
+    return kind(checkpoint.folder, checkpoint.inventory, checkpoint.config, device)

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from flashover.checkpoint.inventory import Inventory
 from flashover.spec.config import ModelConfig
+from flashover.spec.dense import Form
 from flashover.spec.errors import CheckpointError
 from flashover.spec.shapes import EMBEDDING, HASH_CONSTANTS, HEAD, ple_embedding, ple_table
 from flashover.weights.hash_bounds import check_hash_bounds
-from flashover.weights.packed import Packed, decode_e4m3
+from flashover.weights.packed import Packed, table_values
 from flashover.weights.reader import Bundle, Reader
 from flashover.weights.repack import repack
 from flashover.weights.source import ExpertRun, Piece, Projection, check_table_memory, cut
+from flashover.weights.stepped import Stepped
 from flashover.weights.window import find_window
 
 _SLAB = 1 << 24  # values unpacked at a time; the whole head would need several GB of float32
@@ -39,18 +41,20 @@ class FileWeights:
             return _unpack(repack(stack.layout, self._read(Piece(name))), stack.shape, dtype)
         if name == HEAD:  # the files have no head, so it is tied to the embedding
             table = self._inventory.tables[EMBEDDING]
-            rows = self._reader.stacks([table.shards])[0][0]
-            return (rows if table.scale is None else decode_e4m3(rows).mul_(self._scale(EMBEDDING))).to(dtype)
+            rows = self._reader.stacks([table.shards])[0][0].view(torch.uint8)
+            slabs = rows.split(_SLAB // table.shape.width)
+            return torch.cat([(table_values(each, table.shape) * self._scale(EMBEDDING)).to(dtype) for each in slabs])
         return self._read(Piece(name))[0][0].to(dtype)
 
     def piece(self, name: str, dtype: torch.dtype, axis: int, which: range) -> Tensor:
-        piece = self._widened(Piece(name, axis, which))
-        if piece.which is None:
+        if name not in self._inventory.linears:
             return cut(self.tensor(name, dtype), axis, which)
-        stack, size, skipped = self._inventory.linears[name], len(piece.which), piece.which.start
-        shape = (stack.shape[0], size) if axis else (size, stack.shape[1])
-        values = _unpack(repack(stack.layout, self._read(piece)), shape, dtype)
-        return cut(values, axis, range(which.start - skipped, which.stop - skipped))
+        packed, shape, within = self._around(Piece(name, axis, which))
+        return cut(_unpack(packed, shape, dtype), axis, within)
+
+    def stepped(self, piece: Piece, form: Form, dtype: torch.dtype) -> Stepped:
+        packed, shape, within = self._around(piece)
+        return cut(Stepped.of(packed, form, shape, dtype), piece.axis, within)
 
     def experts(self, layer: int, projection: Projection, which: range) -> Packed:
         layout = self._inventory.experts[layer][projection].layout
@@ -65,8 +69,26 @@ class FileWeights:
         table = self._inventory.tables[name]
         check_table_memory(rows, table.shape, first)
         scale = self._scale(name)
-        self._reader.fill(table.shards, rows, first * table.shape.row_bytes)
+        if not table.tails:
+            self._reader.fill(table.shards, rows, first * table.shape.row_bytes)
+            return scale
+        tail, count = table.tails[0].shape[1], _SLAB // table.shape.row_bytes
+        for done in range(0, len(rows), count):
+            own = rows[done : done + count]
+            for stored, columns in (table.shards, own[:, :-tail]), (table.tails, own[:, -tail:]):
+                self._reader.fill(stored, read := columns.new_empty(columns.shape), (first + done) * columns.shape[1])
+                columns.copy_(read)
         return scale
+
+    def _around(self, piece: Piece) -> tuple[Packed, tuple[int, int], range | None]:
+        """Read the window that holds a piece. Return it with its shape, and where in it the piece lies."""
+        stack, window, which = self._inventory.linears[piece.name], self._widened(piece), piece.which
+        packed = repack(stack.layout, self._read(window))
+        if window.which is None or which is None:
+            return packed, stack.shape, which
+        size, skipped = len(window.which), window.which.start
+        shape = (stack.shape[0], size) if piece.axis else (size, stack.shape[1])
+        return packed, shape, range(which.start - skipped, which.stop - skipped)
 
     def _widened(self, piece: Piece) -> Piece:
         """Return what has to be read for a piece."""
@@ -93,8 +115,9 @@ class FileWeights:
         return self._early.pop(ask, None) or self._reader.stacks(self._bundles(ask))
 
     def _scale(self, name: str) -> float:
-        stored = self._inventory.tables[name].scale
-        scale = 1.0 if stored is None else float(self._reader.on_host(stored))
+        table = self._inventory.tables[name]
+        stored = torch.ones(1) if table.scale is None else self._reader.on_host(table.scale).float()
+        scale = float(stored.reciprocal() if table.divides else stored)
         if not math.isfinite(scale):
             raise CheckpointError(f"{name}.weight_scale is {scale}. The checkpoint is damaged, so download it again.")
         return scale

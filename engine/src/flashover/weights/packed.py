@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flashover.spec.formats import ANY_FLOAT, Format, PartName
+from flashover.spec.formats import ANY_FLOAT, Format, PartName, TableShape
+from flashover.weights.blocks import factors_of
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -84,11 +85,20 @@ class Packed:
             case "int4":
                 values = self.nibbles().float()
                 return (values - self._spread(self.part("zeros"), values)) * self._spread(self.part("scales"), values)
+            case "blocks":
+                return factors_of(self.codes, self.format.block_type).values()
 
     def _spread(self, blocks: Tensor, like: Tensor) -> Tensor:
         rows, columns = self.format.block
         spread = blocks.float().repeat_interleave(rows, 1).repeat_interleave(columns, 2)
         return spread[:, : like.shape[1], : like.shape[2]]
+
+
+def table_values(rows: Tensor, table: TableShape) -> Tensor:
+    """Return the float32 values of a table's rows, uint8 [..., row bytes], without the table's scale."""
+    if type := table.block_type:
+        return factors_of(rows, type).values()
+    return rows.view(getattr(torch, table.dtype)).float()
 
 
 def decode_e4m3(codes: Tensor) -> Tensor:

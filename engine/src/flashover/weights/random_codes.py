@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flashover.spec.formats import Format
 from flashover.weights.packed import Packed
+from flashover.weights.random_blocks import fill_scales
 
 # Root mean squares of the values that the draws below give.
 _E2M1_RMS = 2.926  # all 16 codes
@@ -15,10 +16,10 @@ _FP8_RMS = 13.51  # exponents 8 to 11: 2 to 30, with either sign
 _INT4_RMS = 4.637  # all 16 codes, less a zero of 7 or 8
 
 
-def random_packed(format: Format, shape: tuple[int, int, int], generator: torch.Generator) -> Packed:
-    """Return weights [count, out, in] with a mean of 0 and a standard deviation of about in ** -0.5."""
+def random_packed(format: Format, shape: tuple[int, int, int], generator: torch.Generator, gain: float = 1.0) -> Packed:
+    """Return weights [count, out, in] with a mean of 0 and a standard deviation of about gain * in ** -0.5."""
     count, rows, columns = shape
-    device, deviation = generator.device, columns**-0.5
+    device, deviation = generator.device, gain * columns**-0.5
     shapes = {name: (count, *each) for name, each in format.shapes(rows, columns).items()}
 
     def around(middle: float, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -41,6 +42,10 @@ def random_packed(format: Format, shape: tuple[int, int, int], generator: torch.
             codes = _bytes(shapes["codes"], generator)
             zeros = _bytes(shapes["zeros"], generator).bitwise_and_(1).add_(7)
             return Packed(format, codes, around(deviation / _INT4_RMS, shapes["scales"], torch.float16), zeros)
+        case "blocks":
+            return Packed(
+                format, fill_scales(_bytes(shapes["codes"], generator), format.block_type, deviation, generator)
+            )
 
 
 def _bytes(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

@@ -27,7 +27,9 @@ _DTYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F8_E4M3": torch.uint8,  # older cards have no FP8 type, so the codes travel as bytes
+    "F8_E8M0": torch.uint8,
     "U8": torch.uint8,
+    "I8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
 }

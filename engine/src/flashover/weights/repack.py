@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 
 from flashover.checkpoint.recognise import Layout
+from flashover.spec.blocks import GGUF_TYPES
+from flashover.spec.formats import Format
+from flashover.weights.blocks import decode_scales, read_field
 from flashover.weights.packed import Packed
 
 
@@ -26,9 +29,55 @@ def repack(layout: Layout, parts: list[Tensor]) -> Packed:
                 return Packed(format, codes.view(torch.uint8), scales, torch.full_like(scales, 8, dtype=torch.uint8))
             zeros = _nibbles(parts[2]).transpose(2, 3).flatten(1, 2)[:, : scales.shape[1]]
             return Packed(format, codes.view(torch.uint8), scales, zeros.contiguous())
+        case "mxfp8":
+            scales = decode_scales(parts[1], "e8m0")
+            return Packed(format, codes, scales.view(count, *format.shapes(*codes.shape[1:])["scales"]))
+        case "mxfp4":
+            return _in_blocks(format, codes, parts[1])
+        case "int8":
+            return _in_blocks(format, codes ^ 128, parts[1].float(), *(zeros ^ 128 for zeros in parts[2:]))
+        case "compressed-tensors int8":  # codes and zeros are stored with 128 added
+            others = (_transposed(each).mT[:, : codes.shape[1]] for each in parts[2:])
+            return _in_blocks(format, codes.view(torch.uint8), parts[1].float(), *others)
+        case "gptq" | "gptq_v2":
+            return _from_gptq(format, parts, lessened=layout.spelling == "gptq")
+        case "gguf":
+            return _from_gguf(
+                format, codes, parts[1].float().view(count) if parts[1:] else codes.new_ones(count).float()
+            )
         case "autoawq":
             scales, zeros = (part.mT.contiguous() for part in (parts[1], _awq_nibbles(parts[2])))
             return Packed(format, _awq_codes(codes), scales, zeros)
+
+
+def _in_blocks(format: Format, codes: Tensor, *others: Tensor) -> Packed:
+    """Put each group's bytes of codes, and then those of its other parts, one after another."""
+    shape = *codes.shape[:2], others[0].shape[2], -1
+    parts = [part.contiguous().flatten().view(torch.uint8).view(shape) for part in (codes, *others)]
+    return Packed(format, torch.cat(parts, -1).flatten(2))
+
+
+def _from_gptq(format: Format, parts: list[Tensor], lessened: bool) -> Packed:
+    """One is added to whole words, since a packer that lessened a zero of 0 borrowed from the next in its word."""
+    codes, scales, zeros = _transposed(parts[0]), parts[1].mT.contiguous(), parts[2]
+    if format.kind == "int4":
+        return Packed(format, codes, scales, _nibbles(zeros + lessened * 0x11111111).flatten(2).mT.contiguous())
+    return _in_blocks(format, codes, scales.float(), (zeros + lessened * 0x01010101).view(torch.uint8).mT)
+
+
+def _transposed(words: Tensor) -> Tensor:
+    """Return the bytes of each column of int32 words as a row."""
+    return words.mT.contiguous().flatten().view(torch.uint8).view(len(words), words.shape[2], -1)
+
+
+def _from_gguf(format: Format, codes: Tensor, factor: Tensor) -> Packed:
+    if format.kind == "fp8":
+        return Packed(format, codes, factor.view(-1, 1, 1))
+    if format.kind == "nvfp4":
+        type = GGUF_TYPES["NVFP4"]
+        nibbles, scales = (read_field(codes, type, field) for field in (type.codes, type.scale))
+        return Packed(format, nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales, factor=factor)
+    return Packed(format, codes)
 
 
 def _awq_codes(words: Tensor) -> Tensor:

@@ -1,14 +1,17 @@
 """Where a model gets its weights."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from flashover.spec.dense import Form
 from flashover.spec.formats import TableShape
 from flashover.weights.packed import Packed
+from flashover.weights.stepped import Stepped
 
 Projection = Literal["gate_proj", "up_proj", "down_proj"]
+_Matrix = TypeVar("_Matrix", Tensor, Stepped)
 
 
 class Piece(NamedTuple):
@@ -36,6 +39,9 @@ class WeightSource(Protocol):
     def piece(self, name: str, dtype: torch.dtype, axis: int, which: range) -> Tensor:
         """Return some rows (axis 0) or columns (axis 1) of a matrix, and read little more than their own bytes."""
 
+    def stepped(self, piece: Piece, form: Form, dtype: torch.dtype) -> Stepped:
+        """Return all or part of a matrix that the checkpoint quantised, in the form that the census gives it."""
+
     def experts(self, layer: int, projection: Projection, which: range) -> Packed:
         """Return one projection of consecutive routed experts, on the device and still packed.
 
@@ -61,8 +67,10 @@ def check_table_memory(rows: Tensor, table: TableShape, first: int) -> None:
         )
 
 
-def cut(matrix: Tensor, axis: int, which: range) -> Tensor:
+def cut(matrix: _Matrix, axis: int, which: range | None) -> _Matrix:
     """Copy part of a matrix, so that the rest can be freed."""
-    if len(which) == matrix.shape[axis]:
+    if which is None or len(which) == matrix.shape[axis]:
         return matrix
+    if isinstance(matrix, Stepped):
+        return matrix.take(axis, torch.arange(which.start, which.stop, device=matrix.codes.device))
     return matrix.narrow(axis, which.start, len(which)).clone(memory_format=torch.contiguous_format)

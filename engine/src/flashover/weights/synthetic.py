@@ -14,7 +14,9 @@ from torch import Tensor
 
 from flashover.checkpoint.config.ngram_hash import ngram_hashes, primes_from
 from flashover.checkpoint.opening import Checkpoint
-from flashover.spec.formats import TableShape
+from flashover.checkpoint.synthetic import dense_formats
+from flashover.spec.dense import Form
+from flashover.spec.formats import DENSE, Format, TableShape
 from flashover.spec.shapes import (
     EMBEDDING,
     HASH_CONSTANTS,
@@ -26,10 +28,11 @@ from flashover.spec.shapes import (
     ple_table,
 )
 from flashover.spec.vision import tower_shapes
-from flashover.weights.packed import Packed
+from flashover.weights.packed import Packed, table_values
 from flashover.weights.random_codes import random_packed
 from flashover.weights.reader import THREADS
 from flashover.weights.source import ExpertRun, Piece, Projection, check_table_memory, cut
+from flashover.weights.stepped import Stepped
 
 _EXPERTS_A_SEED = 32
 _BLOCK = 1 << 24  # values of a table that are drawn; the rest repeats them
@@ -48,6 +51,7 @@ class SyntheticWeights:
         self._shapes = dense_shapes(config) | mtp_shapes(config)
         if vision := self._census.vision:
             self._shapes |= tower_shapes(vision, config.hidden)
+        self._dense = dense_formats(checkpoint.location, config)
         self._tables = {ple_table(layer): shape for layer, shape in self._census.ple_tables.items()}
         self._tables[EMBEDDING] = self._census.embedding
         self._block = lru_cache(maxsize=1)(_table_block)  # a table may be filled in hundreds of runs
@@ -61,8 +65,11 @@ class SyntheticWeights:
         if name in self._constants:
             return torch.tensor(self._constants[name], dtype=dtype, device=self.device)
         if name == HEAD and self._census.config.tied_embedding:
-            block = _table_block(EMBEDDING, self._census.embedding).to(self.device, dtype)
+            block = table_values(_table_block(EMBEDDING, self._census.embedding), self._census.embedding)
+            block = block.to(self.device, dtype)
             return block[torch.arange(self._census.embedding.rows, device=self.device) % len(block)]
+        if self._dense.get(name, DENSE) != DENSE:
+            return self._packed(name).unpack()[0].to(dtype)
         values = torch.empty(self._shapes[name], dtype=torch.bfloat16, device=self.device)
         generator = _generator(name, self.device)
         if name.endswith("A_log"):
@@ -79,6 +86,14 @@ class SyntheticWeights:
     def piece(self, name: str, dtype: torch.dtype, axis: int, which: range) -> Tensor:
         return cut(self.tensor(name, dtype), axis, which)
 
+    def stepped(self, piece: Piece, form: Form, dtype: torch.dtype) -> Stepped:
+        rows, columns = self._shapes[piece.name]
+        return cut(Stepped.of(self._packed(piece.name), form, (rows, columns), dtype), piece.axis, piece.which)
+
+    def _packed(self, name: str) -> Packed:
+        (rows, columns), gain = self._shapes[name], _QUIET_GAIN if name.endswith(_QUIET) else 1.0
+        return random_packed(self._dense[name], (1, rows, columns), _generator(name, self.device), gain)
+
     def experts(self, layer: int, projection: Projection, which: range) -> Packed:
         config, format = self._census.config, self._census.formats_of(layer).of(projection)
         pieces = []
@@ -94,7 +109,7 @@ class SyntheticWeights:
     def fill_table(self, name: str, rows: Tensor, first: int = 0) -> float:
         table = self._tables[name]
         check_table_memory(rows, table, first)
-        block, memory = self._block(name, table).view(torch.uint8).numpy(), rows.numpy()
+        block, memory = self._block(name, table).numpy(), rows.numpy()
 
         def repeat_at(start: int) -> None:
             memory[max(start, 0) : start + len(block)] = block[max(-start, 0) : len(rows) - start]
@@ -109,9 +124,13 @@ def _generator(name: str, device: torch.device) -> torch.Generator:
 
 
 def _table_block(name: str, table: TableShape) -> Tensor:
-    """Return a table's first rows, on the host. Their number is prime, so that no stride meets the same row soon."""
+    """Return a table's first rows as host bytes. Their number is prime, so no stride soon meets one twice."""
     rows = min(table.rows, next(primes_from(_BLOCK // table.width)))
-    values = torch.randn(rows, table.width, generator=_generator(name, torch.device("cpu")))
+    generator = _generator(name, torch.device("cpu"))
+    if table.block_type:
+        format = Format.of_blocks(table.dtype, table.width)
+        return random_packed(format, (1, rows, table.width), generator, table.width**0.5).codes[0]
+    values = torch.randn(rows, table.width, generator=generator)
     if table.dtype == "float8_e4m3fn":
         values /= _FP8_TABLE_SCALE
-    return values.to(getattr(torch, table.dtype))
+    return values.to(getattr(torch, table.dtype)).view(torch.uint8)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from math import lcm, prod
 
+from flashover.checkpoint.recognise import TRANSPOSED
 from flashover.checkpoint.safetensors import Stored
 from flashover.checkpoint.stacks import Stack
+from flashover.spec.dense import GROUP
 
 
 class Columns(Stored, gc=False):
@@ -21,14 +23,19 @@ class Window:
 
 def find_window(stack: Stack, axis: int, which: range) -> Window:
     size, parts = stack.shape[axis], [part[0] for part in stack.parts]
-    along = 1 - axis if stack.layout.spelling == "autoawq" else axis  # it stores everything transposed
+    if stack.layout.spelling == "gguf":  # a row is whole blocks, and any other part is one number
+        return _rows_of_blocks(stack, which) if axis == 0 else Window(range(size), parts)
+    along = 1 - axis if stack.layout.spelling in TRANSPOSED else axis
     shapes = [((*part.shape, 1)[0], prod(part.shape[1:])) for part in parts]
     extents = [shape[along] for shape in shapes if shape[along] > 1]  # one scale for the whole axis is simply kept
     ragged = size % stack.layout.format.block[axis] or any(size % extent for extent in extents)
-    packed_zeros = len(parts) == 3 and stack.layout.format.kind == "int4"
+    packed_zeros = len(parts) == 3 and stack.layout.format.kind != "nvfp4"
     unit = (
         size if ragged or (packed_zeros and (size % 8 or size == 8)) else lcm(*(size // extent for extent in extents))
     )
+    if axis and stack.layout.format.kind != "dense":  # a stepped matrix has whole groups
+        unit = lcm(unit, stack.layout.format.block[1] if stack.layout.format.kind == "blocks" else GROUP)
+        unit = size if size % unit else unit
     covers = range(which.start // unit * unit, -(-which.stop // unit) * unit)
 
     window = Window(covers, [])
@@ -41,3 +48,10 @@ def find_window(stack: Stack, axis: int, which: range) -> Window:
         place = part.dtype, shape, (0, prod(shape) * each), part.file, start
         window.parts.append(Stored(*place) if shape[1] == columns else Columns(*place, columns * each))
     return window
+
+
+def _rows_of_blocks(stack: Stack, which: range) -> Window:
+    whole, *others = (part[0] for part in stack.parts)
+    row = whole.bytes // stack.shape[0]
+    start = whole.start + which.start * row
+    return Window(which, [Stored(whole.dtype, (len(which), row), (0, len(which) * row), whole.file, start), *others])

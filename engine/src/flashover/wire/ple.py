@@ -49,6 +49,8 @@ class FileTable(Struct, frozen=True):
     tokens: int  # the most in one request
     hashing: Hashing
     extents: list[Extent]  # only the stage's first rank gives them
+    tails: tuple[Extent, ...] = ()  # if the files keep the last `tail_bytes` of each row apart
+    tail_bytes: int = 0
 
 
 class Register(Struct, tag=True):

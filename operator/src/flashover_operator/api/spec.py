@@ -76,8 +76,8 @@ class Source(Model):
         _stays_inside("hostPath"),
     )
 
-    hugging_face: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$", max_length=200)] | None = None
-    """A repository, as owner/name."""
+    hugging_face: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*(:\w[\w./-]*)?$", max_length=200)] | None = None
+    """A repository, as owner/name, or one of its GGUF quants, as owner/name:QUANT."""
     s3: S3 | None = None
     revision: Annotated[str, Field(pattern=r"^\w[\w./-]*$", max_length=200)] | None = None
     """A branch, tag or commit. It is pinned to a commit once, and stays there until this field changes.
@@ -91,7 +91,7 @@ class Source(Model):
     claim_names: Annotated[list[Name], Field(min_length=1, max_length=MOST_STAGES)] | None = None
     """A claim for each entry of `stages`, each with the whole checkpoint."""
     path: _Path | None = None
-    """The checkpoint's folder inside the claim."""
+    """The checkpoint's folder, or its .gguf file, inside the claim."""
     host_path: _HostPath | None = None
     """The checkpoint's folder on every node. The namespace must allow host paths."""
     demo: bool | None = None

@@ -18,6 +18,8 @@ from typing import Protocol
 
 from flashover.checkpoint import hub
 from flashover.checkpoint.files import Files
+from flashover.checkpoint.gguf.finding import choose_model
+from flashover.checkpoint.opening import open_files
 from flashover.checkpoint.safetensors import read_headers
 from flashover.spec.errors import CheckpointError
 from flashover.spec.sockets import listening
@@ -47,9 +49,9 @@ class DiskFull(CheckpointError):
 
 
 class Download:
-    def __init__(self, repository: Origin, folder: Path) -> None:
+    def __init__(self, repository: Origin, folder: Path, quant: str = "") -> None:
         self._repository, self._folder, self._checksums = repository, folder, repository.checksums
-        self._sizes = {name: repository.size(name) or 0 for name in hub.needed(repository, read_headers(repository)[1])}
+        self._sizes = {name: repository.size(name) or 0 for name in hub.needed(repository, _weights(repository, quant))}
         self.total = sum(self._sizes.values())
 
     @property
@@ -131,6 +133,12 @@ class Download:
 
     def _partial(self, name: str) -> Path:
         return self._folder / f"{name}.partial"
+
+
+def _weights(files: Files, quant: str) -> list[str]:
+    """A GGUF model's files are its parts, and those beside it that the engine would use."""
+    inventory = open_files(files.origin, files, quant).inventory if choose_model(files, quant) else None
+    return list(inventory.files if inventory else read_headers(files)[1])
 
 
 def _size(path: Path) -> int:

@@ -10,16 +10,23 @@ from flashover_operator.jobs.download import DiskFull, Download, Origin
 log = logging.getLogger("flashover_operator")
 
 
-def fetch(origin: Callable[[], Origin], lender: Callable[[], Origin] | None, folder: Path, host: str, port: int) -> int:
+def fetch(
+    origin: Callable[[], Origin],
+    lender: Callable[[], Origin] | None,
+    folder: Path,
+    host: str,
+    port: int,
+    quant: str = "",
+) -> int:
     """Return the checkpoint's size. Progress is reported at the host and the port."""
     if lender:
         try:
-            return _run(Download(lender(), folder), host, port)
+            return _run(Download(lender(), folder, quant), host, port)
         except DiskFull:
             raise
         except FlashoverError as error:
             log.warning("The copy from another node is given up, and the rest is downloaded. %s", error)
-    return _run(Download(origin(), folder), host, port)
+    return _run(Download(origin(), folder, quant), host, port)
 
 
 def _run(work: Download, host: str, port: int) -> int:

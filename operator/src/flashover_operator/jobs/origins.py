@@ -4,10 +4,15 @@ from flashover.checkpoint import hub
 from flashover_operator.jobs.download import Origin
 
 
+def quant_of(name: str) -> str:
+    """Return the end of `owner/name:QUANT`, or nothing."""
+    return "" if name.startswith("s3://") else name.partition(":")[2]
+
+
 def find(name: str, revision: str | None, endpoint: str | None = None, region: str | None = None) -> Origin:
     """Without a revision, it is the files as they are now."""
     if not name.startswith("s3://"):
-        return hub.at_revision(name, revision)
+        return hub.at_revision(name.partition(":")[0], revision)
     from flashover_operator.jobs.s3 import Bucket  # botocore is slow to import
 
     bucket = Bucket(name, endpoint, region)

@@ -48,6 +48,9 @@ class Bucket:
     def names(self) -> list[str]:
         return sorted(name for name in self._objects if "/" not in name)
 
+    def paths(self) -> list[str]:
+        return sorted(self._objects)
+
     def size(self, name: str) -> int | None:
         return self._objects[name]["Size"] if name in self._objects else None
 

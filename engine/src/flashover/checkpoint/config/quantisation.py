@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from flashover.checkpoint.config.fields import Fields
 from flashover.checkpoint.config.text import text_fields
 from flashover.spec.errors import CheckpointError
 
-_METHODS = ("fp8", "fbgemm_fp8", "modelopt", "nvfp4", "mixed", "awq", "compressed-tensors", "compressed_tensors")
+KNOWN = "GGUF, BF16, FP8, NVFP4, MXFP4 or MXFP8, or with 4 or 8 bits from AWQ, GPTQ, AutoRound or compressed-tensors"
+
+_AUTO_ROUND = ("auto-round", "auto_round", "intel/auto-round")
+_METHODS = (
+    *("fp8", "fbgemm_fp8", "modelopt", "nvfp4", "mixed", "awq", "compressed-tensors", "compressed_tensors"),
+    *("gptq", "mxfp4", "mxfp8", *_AUTO_ROUND),
+)
 
 
 @dataclass(frozen=True)
 class Declared:
     blocks: tuple[tuple[int, int], ...]  # that share a scale; shapes cannot tell 96 and 96 from 128 and 64
     zero_points: bool  # every integer weight has them, so one that lacks them is damaged, not symmetric
+    gptq: Literal["gptq", "gptq_v2"] | None = None  # how GPTQ's zeros are stored: the first has each less one
 
 
 def parse_quantisation(raw: dict[str, Any]) -> Declared:
@@ -28,7 +35,24 @@ def parse_quantisation(raw: dict[str, Any]) -> Declared:
     return Declared(
         blocks=tuple((pair[0], pair[1]) for pair in pairs if _is_block(pair)),
         zero_points=bool(symmetric) and not any(symmetric),
+        gptq=_gptq_spelling(settings),
     )
+
+
+def _gptq_spelling(settings: Mapping[str, Any]) -> Literal["gptq", "gptq_v2"] | None:
+    method = str(settings.get("quant_method") or "").lower()
+    if method.startswith("gptq"):
+        packing = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+        if packing not in ("gptq", "gptq_v2"):
+            raise CheckpointError(
+                f"quantization_config gives the GPTQ packing as {packing!r}, and Flashover reads only 'gptq' and "
+                "'gptq_v2'. Use a checkpoint that was not repacked for another engine's kernels."
+            )
+        return "gptq" if packing == "gptq" else "gptq_v2"
+    if not method.startswith(_AUTO_ROUND):
+        return None
+    packing = str(settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq").lower()
+    return "gptq" if packing == "auto" or ("gptq" in packing and "gptqmodel" not in packing) else "gptq_v2"
 
 
 def _refuse_lookalikes(settings: Mapping[str, Any]) -> None:
@@ -36,8 +60,8 @@ def _refuse_lookalikes(settings: Mapping[str, Any]) -> None:
     method = str(settings.get("quant_method") or "").lower()
     if method and not method.startswith(_METHODS):  # tools add suffixes, as in modelopt_fp4
         raise CheckpointError(
-            f"quantization_config.quant_method is {method!r}, an unknown format. Use a BF16, FP8, NVFP4 or AWQ "
-            "checkpoint. If its tensors are in one of those formats, set quant_method with --hf-overrides."
+            f"quantization_config.quant_method is {method!r}, an unknown format. Use a checkpoint in {KNOWN}. "
+            "If its tensors are in one of those formats, set quant_method with --hf-overrides."
         )
     if method.startswith("awq"):
         packing = str(settings.get("format") or settings.get("version") or "gemm").lower()
@@ -46,6 +70,16 @@ def _refuse_lookalikes(settings: Mapping[str, Any]) -> None:
                 f"quantization_config gives the AWQ packing as {packing!r}, and Flashover reads only 'gemm'. "
                 "Use a checkpoint that was packed for GEMM."
             )
+    if any(_values(settings, "desc_act")) and not settings.get("static_groups"):
+        raise CheckpointError(
+            "quantization_config.desc_act is true, so the columns of each group are scattered, which Flashover does "
+            "not read. Use a checkpoint that was quantised without act-order."
+        )
+    if rotation := next((key for key in ("rotation_config", "hadamard_config") if settings.get(key)), None):
+        raise CheckpointError(
+            f"quantization_config.{rotation} rotates activations, which Flashover does not do. Use a checkpoint that "
+            "was quantised without it."
+        )
     for location in _values(settings.get("transform_config"), "location"):
         if location not in ("weight_input", "weight_output"):
             raise CheckpointError(

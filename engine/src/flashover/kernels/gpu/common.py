@@ -1,6 +1,6 @@
 """Device functions that several kernels share."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
@@ -67,6 +67,24 @@ def decode_e4m3(codes: Val) -> Val:
     """Return the float32 values of e4m3 bytes, by way of float16, whose exponent is one bit wider."""
     wide = codes.to(tl.int16)
     return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.constexpr_function
+def member(constant: object, name: str) -> Any:
+    """Return an attribute of a constant, as a constant that can be passed on."""
+    return getattr(constant, name)
+
+
+@triton.jit
+def decode_scale(bits: Val, TYPE: constexpr) -> Val:
+    """Return the float32 values of a block type's scales, given as int32."""
+    if TYPE == "float16":
+        scale = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif TYPE == "e4m3":
+        scale = decode_e4m3(bits)
+    else:
+        scale = (bits if TYPE == "float32" else tl.maximum(bits << 23, 1 << 22)).to(tl.float32, bitcast=True)
+    return scale
 
 
 @triton.constexpr_function

@@ -34,8 +34,9 @@ def _worth(recent: Ptr, lasting: Ptr, costs: Ptr, experts: Val) -> Val:
 @triton.jit(do_not_specialize=["first", "first_held", "held", "tokens", "spare", "size", "counted"])
 def _admit(
     CARD: constexpr, experts: Ptr, slots: Ptr, places: Ptr, homes: Ptr, recent: Ptr, lasting: Ptr, costs: Ptr,
-    berths: Ptr, owners: Ptr, hand: Ptr, sources: Ptr, targets: Ptr, seekers: Ptr, counts: Ptr, first: Val,
-    first_held: Val, held: Val, tokens: Val, spare: Val, size: Val, counted: Val, ACTIVE: constexpr, LANES: constexpr,
+    berths: Ptr, owners: Ptr, fitting: Ptr, hand: Ptr, sources: Ptr, targets: Ptr, seekers: Ptr, counts: Ptr,
+    first: Val, first_held: Val, held: Val, tokens: Val, spare: Val, size: Val, counted: Val, ACTIVE: constexpr,
+    LANES: constexpr,
 ) -> None:  # fmt: skip
     """One program. The missing experts look at different sets of berths, so many can choose at once."""
     lane = tl.arange(0, LANES)
@@ -67,6 +68,8 @@ def _admit(
         seeker = start + tl.arange(0, _SEEKERS)[:, None]
         berth = ((turn % sets).to(tl.int32) + seeker) % sets + way * sets
         seen = (seeker < tl.minimum(misses, sets)) & (berth < size)
+        if fitting is not None:
+            berth = tl.load(fitting + berth, seen, 0)
         owner, spot = tl.load(owners + berth, seen, 0), tl.load(berths + berth, seen, 0)
         tl.debug_barrier()  # what was stored above is now read by other threads
         its_lane = tl.load(seekers + seeker + 0 * way, seen, 0)
@@ -142,11 +145,13 @@ def _move(
 def admit_experts(card: Card, directory: Directory, layer: int, routing: Routing, batch: Batch) -> None:
     """The routing must be older than the kernel before this one."""
     (tokens, active), held = routing.experts.shape, directory.held
+    fitting = directory.fitting(layer)
     card.launch(
         _admit, (1,), routing.experts, batch.slots, directory.places, directory.homes, directory.recent,
-        directory.lasting, directory.costs, directory.berths, directory.owners, directory.hand, directory.sources,
-        directory.targets, directory.seekers, directory.counts, layer * directory.lanes, held.start, len(held), tokens,
-        batch.spare, len(directory.owners), int(batch.decoding), active, directory.lanes, warps=8,
+        directory.lasting, directory.costs, directory.berths, directory.owners,
+        fitting if len(directory.by_size) > 1 else None, directory.hand, directory.sources, directory.targets,
+        directory.seekers, directory.counts, layer * directory.lanes, held.start, len(held), tokens, batch.spare,
+        len(fitting), int(batch.decoding), active, directory.lanes, warps=8,
     )  # fmt: skip
 
 

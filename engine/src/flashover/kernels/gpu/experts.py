@@ -10,10 +10,12 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
+from flashover.kernels.gpu.planes import declare_grid, load_planes, reading, share_grid
 from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.gpu.unpack import RUN, load_weights, nvfp4_shortfall, prefetch_weights
 from flashover.kernels.operands import Routing
 from flashover.spec.formats import RECORD_UNIT
+from flashover.spec.planes import Planes
 from flashover.weights.packed import Packed
 
 # The shared memory that a tile allows for each quantised weight, with its scales. It decides the depth and the stages.
@@ -60,15 +62,18 @@ def _moved(part: Ptr, place: Val) -> Ptr:
 @triton.jit(do_not_specialize=["tokens", "first_held"])
 def _grouped(
     CARD: constexpr, x: Ptr, out: Ptr, codes: Ptr, scales: Ptr, zeros: Ptr, factor: Ptr, experts: Ptr, weights: Ptr,
-    counts: Ptr, members: Ptr, places: Ptr, tokens: Val, first_held: Val, FORMAT: constexpr, N: constexpr, K: constexpr,
-    COUNT: constexpr, ACTIVE: constexpr, GATED: constexpr, PAIRS: constexpr, ROWS: constexpr, DEPTH: constexpr,
-    PIECES: constexpr, PREFETCHES: constexpr,
+    counts: Ptr, members: Ptr, places: Ptr, tokens: Val, first_held: Val, FORMAT: constexpr, PLANES: constexpr,
+    grid: Ptr, guide: Ptr, N: constexpr, K: constexpr, COUNT: constexpr, ACTIVE: constexpr, GATED: constexpr,
+    PAIRS: constexpr, ROWS: constexpr, DEPTH: constexpr, PIECES: constexpr, PREFETCHES: constexpr,
 ) -> None:  # fmt: skip
     """When GATED, a tile is half gate rows and half the same up rows, and the result is [pairs, N].
 
     A lone pair would leave most warps without work, so it cuts each row into PIECES, which become rows of the tile. The
     lanes that have no pair take the pieces of its input, and the wanted sums lie on the diagonal.
     """
+    declare_grid(CARD, PLANES)
+    if members is None:  # nearly every program then has work
+        share_grid(CARD, grid, PLANES)
     if GATED:  # the other projection follows this one, and so finds the routing finished
         begin(CARD)
     expert, pair, size = _find_group(experts, counts, members, tokens, first_held, COUNT, PAIRS)
@@ -92,6 +97,8 @@ def _grouped(
     if not GATED:
         begin(CARD)
     if size > 0:
+        if members is not None:
+            share_grid(CARD, grid, PLANES)
         live = own_piece < size
         own = x + (pair // ACTIVE if GATED else pair)[:, None] * K
         if PIECES > 1:
@@ -101,7 +108,10 @@ def _grouped(
         for step in range(0, K // PIECES, DEPTH):
             k, first = step + tl.arange(0, DEPTH)[None, :], step + piece * (K // PIECES) if PIECES > 1 else step
             inputs = tl.load(own + k, read[:, None] & ((K % DEPTH == 0) | (k < K)), 0.0)
-            w = load_weights(CARD, codes, scales, zeros, matrix, row, first, FORMAT, N, K, DEPTH, inputs.dtype)
+            if PLANES is None:
+                w = load_weights(CARD, codes, scales, zeros, matrix, row, first, FORMAT, N, K, DEPTH, inputs.dtype)
+            else:
+                w = load_planes(CARD, codes, grid, guide, matrix, row, first, PLANES, N, DEPTH, inputs.dtype)
             total = dot(CARD, w, inputs.T, total)
         if FORMAT.kind == "nvfp4":
             total *= tl.load(factor + matrix)[:, None] * nvfp4_shortfall(CARD, x.dtype.element_ty)
@@ -134,26 +144,32 @@ def expected_load(routing: Routing) -> float:
     return (tokens if routing.members is None else max(tokens, 8)) * active / len(routing.counts)
 
 
-def expert_tile(card: Card, dtype: torch.dtype, routing: Routing, gated: bool) -> Tile:
+def expert_tile(card: Card, dtype: torch.dtype, routing: Routing, gated: bool, planes: Planes | None = None) -> Tile:
     load = expected_load(routing)
     if not card.roomy(dtype):
         return Tile(8, 32, 64, 4, 1)
-    if len(routing.experts) == 1 and gated:
-        return Tile(8, 64, 128, 4, 3, pieces=4)
+    if len(routing.experts) == 1:
+        return Tile(8, 64, 128, 4, 3, pieces=4) if gated else Tile(8, 32, 128, 2, 3)
     if load < 8:
         pairs, grouped = 8 if load < 2 else 16, routing.members is not None
         if gated:
-            return Tile(pairs, 64, 256, 4, 5 if grouped else 3)
+            return Tile(pairs, 64, 128 if planes else 256, 4, 5 if grouped else 3)
         return Tile(pairs, 64, 128, 4, 3, prefetches=grouped and load < 0.4)
     if load < 32:
         return Tile(32, 128, 128, 4, 3)
-    return Tile(64, 128, 128, 4, 3) if gated else Tile(64, 128, 64, 4, 4)
+    if planes and (planes.signs.bits or planes.high.bits) and load >= 96:  # these take longest to unpack, once a tile
+        return Tile(128, 128, 64, 4, 3)
+    return Tile(64, 128, 128, 4, 3) if gated and not planes else Tile(64, 128, 64, 4, 4)
 
 
 def _product(card: Card, x: Tensor, weights: Packed, out: Tensor, routing: Routing, held: range, gated: bool) -> None:
     (tokens, active), width, columns = routing.experts.shape, out.shape[-1], x.shape[1]
-    pairs, rows, depth, warps, stages, pieces, prefetches = expert_tile(card, x.dtype, routing, gated)
-    bytes_each = x.itemsize if weights.format.kind == "dense" else _SHARED_BYTES[weights.format.kind]
+    planes, grid, guide = reading(weights, columns, x.dtype)
+    pairs, rows, depth, warps, stages, pieces, prefetches = expert_tile(card, x.dtype, routing, gated, planes)
+    if planes:
+        bytes_each = 4 * planes.words / columns + 0.2
+    else:
+        bytes_each = x.itemsize if weights.format.kind == "dense" else _SHARED_BYTES[weights.format.kind]
     depth, pieces = min(depth, 128) if bytes_each >= 1 else depth, 1 if columns % (pieces * RUN) else pieces
     while cdiv(columns, RUN) * RUN // pieces % depth:
         depth //= 2
@@ -162,6 +178,6 @@ def _product(card: Card, x: Tensor, weights: Packed, out: Tensor, routing: Routi
     card.launch(
         _grouped, (cdiv(width * (1 + gated), rows // pieces), groups), x, out, *weights.tensors(),
         routing.experts, routing.weights, routing.counts, routing.members, routing.places, tokens, held.start,
-        weights.format, width, columns, len(held), active, gated, pairs, rows, depth, pieces, prefetches, warps=warps,
-        stages=stages, early=pieces == 1,
+        weights.format, planes, grid, guide, width, columns, len(held), active, gated, pairs, rows, depth, pieces,
+        prefetches, warps=warps, stages=stages, early=pieces == 1,
     )  # fmt: skip

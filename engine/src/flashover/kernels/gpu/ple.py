@@ -1,5 +1,8 @@
 """Rows read straight from wherever they lie, and what PLE does with them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +10,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from flashover.kernels.batch import Batch
+from flashover.kernels.gpu.block_rows import unpack_rows
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, decode_e4m3, earlier, inverse_rms, remember, silu
 from flashover.kernels.gpu.fetch import await_rows, row_ids
@@ -24,12 +28,12 @@ def _rows_at(address: Val, STORED: constexpr) -> Ptr:
 
 @triton.jit
 def _decode(x: Val, scale: Ptr, STORED: constexpr) -> Val:
-    """FP8 and bfloat16 are read as integers, since the V100 has neither type."""
+    """FP8 and bfloat16 are read as integers, since the V100 has neither type. Blocks stay bytes for now."""
     if STORED == tl.uint8:
         x = decode_e4m3(x)
     elif STORED == tl.uint16:
         x = (x.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return x.to(tl.float32) * tl.load(scale)
+    return x if STORED == tl.int8 else x.to(tl.float32) * tl.load(scale)
 
 
 @triton.jit(do_not_specialize=["history_width"])
@@ -113,24 +117,36 @@ def _convolve(
 
 def embed(card: Card, table: HostTable, streams: int, batch: Batch) -> Tensor:
     out = table.scale.new_empty(len(batch.slots), streams, table.shape.width)
-    card.launch(
-        _embed, (len(out),), table.address, table.scale, out, batch.history, batch.slots, batch.positions,
-        batch.history.shape[1], _STORED[table.shape.dtype], streams, table.shape.width, warps=8,
-    )  # fmt: skip
+    with _gathering(card, table, out) as (rows, stored):
+        card.launch(
+            _embed, (len(out),), table.address, table.scale, rows, batch.history, batch.slots, batch.positions,
+            batch.history.shape[1], stored, *rows.shape[1:], warps=8,
+        )  # fmt: skip
     return out
 
 
 def gather_ngrams(card: Card, table: HostTable, hashing: NgramHash, batch: Batch, dtype: torch.dtype) -> Tensor:
-    heads, width = len(hashing.sizes), table.shape.width
-    out = table.scale.new_empty(len(batch.slots), heads * width, dtype=dtype)
+    tokens, heads = len(batch.slots), len(hashing.sizes)
+    out = table.scale.new_empty(tokens * heads, 1, table.shape.width, dtype=dtype)
     await_rows(card, table)
-    card.launch(
-        _gather, (len(out),), table.address, table.tiers, table.scale, out, hashing.multipliers, hashing.sizes,
-        hashing.offsets, batch.history, batch.slots, batch.positions, batch.history.shape[1],
-        _STORED[table.shape.dtype], hashing.boundary, len(hashing.multipliers), heads, width,
-        table.mailbox is not None, warps=8,
-    )  # fmt: skip
-    return out
+    with _gathering(card, table, out) as (rows, stored):
+        card.launch(
+            _gather, (tokens,), table.address, table.tiers, table.scale, rows, hashing.multipliers, hashing.sizes,
+            hashing.offsets, batch.history, batch.slots, batch.positions, batch.history.shape[1], stored,
+            hashing.boundary, len(hashing.multipliers), heads, rows.shape[2], table.mailbox is not None, warps=8,
+        )  # fmt: skip
+    return out.view(tokens, -1)
+
+
+@contextmanager
+def _gathering(card: Card, table: HostTable, out: Tensor) -> Iterator[tuple[Tensor, tl.dtype]]:
+    """Yield where a kernel is to put rows, and their type. Blocks come to the card whole, and are unpacked there."""
+    if (type := table.shape.block_type) is None:
+        yield out, _STORED[table.shape.dtype]
+        return
+    blocks = out.new_empty(len(out), 1, table.shape.row_bytes, dtype=torch.uint8)
+    yield blocks, tl.int8
+    unpack_rows(card, blocks[:, 0], type, table.scale, out)
 
 
 def add_ngrams(card: Card, streams: Tensor, projected: Tensor, weights: PleWeights, ring: Tensor, batch: Batch) -> None:

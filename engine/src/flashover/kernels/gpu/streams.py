@@ -7,9 +7,11 @@ from torch import Tensor
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, scaled, silu, sum_parts, unscaled
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, scaled, silu, sum_parts
+from flashover.kernels.gpu.dense import widen
+from flashover.kernels.gpu.matrices import numbers_of, tensors_of
 from flashover.kernels.gpu.sizes import cdiv, power_of_2
-from flashover.kernels.int8 import Rows, stored
+from flashover.kernels.int8 import Matrix
 from flashover.kernels.operands import BlockOutput
 
 
@@ -55,8 +57,8 @@ def _activate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mix(
-    CARD: constexpr, normed: Ptr, hidden: Ptr, up: Ptr, scales: Ptr, out: Ptr, tokens: Val, STREAMS: constexpr,
-    HIDDEN: constexpr, RANK: constexpr, TOKENS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    CARD: constexpr, normed: Ptr, hidden: Ptr, up: Ptr, scales: Ptr, steps: Ptr, out: Ptr, tokens: Val,
+    STREAMS: constexpr, HIDDEN: constexpr, RANK: constexpr, TOKENS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the same columns of every stream, so that their mean stays in its registers."""
     lanes: constexpr = triton.next_power_of_2(STREAMS)
@@ -73,7 +75,8 @@ def _mix(
     for step in range(0, RANK, DEPTH):
         k = step + tl.arange(0, DEPTH)[None, :]
         low = tl.load(hidden + token * RANK + k, (token < tokens) & (k < RANK), 0.0)
-        weights = unscaled(CARD, tl.load(up + features[:, None] * RANK + k, real[:, None] & (k < RANK), 0), low.dtype)
+        tile = tl.load(up + features[:, None] * RANK + k, real[:, None] & (k < RANK), 0)
+        weights = numbers_of(CARD, tile, steps, tl.where(real, features, 0), step, RANK, 32, low.dtype)
         logits = dot(CARD, low, weights.T, logits)
     logits = scaled(logits, scales, features[None, :], real[None, :])
     mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x.to(tl.float32), (TOKENS, lanes, COLUMNS)), 1) / STREAMS
@@ -101,15 +104,17 @@ def activate(card: Card, normed: Tensor, lowered: Tensor, rank: int) -> tuple[Te
     return hidden, gate
 
 
-def mix_streams(card: Card, normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]:
+def mix_streams(card: Card, normed: Tensor, lowered: Tensor, up: Matrix) -> tuple[Tensor, Tensor]:
     (tokens, streams, width), rank = normed.shape, up.shape[1]
     out = normed.new_empty(tokens, width)
+    if tokens > 256 and not isinstance(up, Tensor):  # each tile of tokens would otherwise unpack it again
+        up = widen(card, up, normed.dtype)
     hidden, gate = activate(card, normed, lowered, rank)
     rows, columns, depth, warps, stages = mix_tile(card, tokens, normed.dtype)
     stages = card.stages(stages, (rows + power_of_2(streams) * columns) * depth * normed.itemsize)
     grid = cdiv(width, columns), cdiv(tokens, rows)
     card.launch(
-        _mix, grid, normed, hidden, *stored(up), out, tokens, streams, width, rank, rows, columns, depth,
+        _mix, grid, normed, hidden, *tensors_of(up)[:3], out, tokens, streams, width, rank, rows, columns, depth,
         warps=warps, stages=stages,
     )  # fmt: skip
     return out, gate

@@ -8,7 +8,8 @@ the background, and are transposed, [count, words, out], so that a tile reads ne
     nvfp4  a word has the four e4m3 scales of a run
     int4   a word has the scales of two groups in the activations' type, or of one in float32, or the zeros of eight
 
-Columns are padded with zeros to whole runs. Dense and FP8 weights keep the layout of `Packed`.
+Columns are padded with zeros to whole runs. Dense and FP8 weights keep the layout of `Packed`, and
+`planes.py` has that of the block types.
 """
 
 import torch
@@ -20,6 +21,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, decode_e4m3, prefetch
+from flashover.kernels.gpu.planes import arrange_blocks
 from flashover.kernels.twins import experts as twin
 from flashover.weights.packed import Packed
 
@@ -30,6 +32,8 @@ def arrange_experts(packed: Packed, dtype: torch.dtype) -> Packed:
     match packed.format.kind:
         case "dense" | "fp8":
             return twin.arrange_experts(packed, dtype)
+        case "blocks":
+            return arrange_blocks(packed)
         case "nvfp4":
             words, groups = _code_words(packed)
             return Packed(packed.format, words, _in_words(packed.part("scales"), groups), factor=packed.factor)

@@ -31,14 +31,15 @@ def admit_experts(directory: Directory, layer: int, routing: Routing, batch: Bat
     if batch.decoding:
         directory.counts += torch.stack((uses.sum(), uses[missing].sum(), missing.sum()))
 
-    sets, in_use = -(-len(directory.owners) // WAYS), used.nonzero()[:, 0] + own.start
+    fitting = directory.fitting(layer)
+    sets, in_use = -(-len(fitting) // WAYS), used.nonzero()[:, 0] + own.start
     for turn, expert in enumerate((missing.nonzero()[:sets] + own.start).unbind()):
-        first = (int(directory.hand) + turn) % sets
-        owners = directory.owners[first::sets]
+        berths = fitting[(int(directory.hand) + turn) % sets :: sets]
+        owners = directory.owners[berths]
         least, way = directory.worth(owners).masked_fill(torch.isin(owners, in_use), torch.inf).min(0)
         if least < directory.worth(expert):
             directory.places[owners[way]] = directory.homes[owners[way]]
-            directory.places[expert], owners[way] = directory.berths[first + int(way) * sets], expert[0]
+            directory.places[expert], directory.owners[berths[way]] = directory.berths[berths[way]], expert[0]
     directory.hand += missing.sum()
     directory.targets.copy_(places * used)
 

@@ -7,6 +7,7 @@ from flashover.kernels.batch import Batch
 from flashover.kernels.operands import NgramHash, PleWeights
 from flashover.kernels.twins.common import convolve, normalise
 from flashover.offload.table import HostTable
+from flashover.weights.packed import table_values
 
 
 def embed(table: HostTable, streams: int, batch: Batch) -> Tensor:
@@ -59,4 +60,4 @@ def _read(table: HostTable, ids: Tensor) -> Tensor:
     rows[pinned] = table.rows[wanted[pinned] - first_pinned]
     if table.mailbox is not None:
         rows[in_file] = table.mailbox.collect()[: len(wanted)][in_file]
-    return rows.view(table.dtype).float().view(*ids.shape, -1).to(ids.device) * table.scale
+    return table_values(rows, table.shape).view(*ids.shape, -1).to(ids.device) * table.scale

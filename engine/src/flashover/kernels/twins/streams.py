@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashover.kernels.int8 import Rows
+from flashover.kernels.int8 import Matrix
 from flashover.kernels.operands import BlockOutput, StreamWeights
 from flashover.kernels.twins.common import normalise
 from flashover.kernels.twins.dense import linear_parts
@@ -22,7 +22,7 @@ def inject_and_norm(
     return normalise(streams, weight, epsilon).to(dtype)
 
 
-def mix_streams(normed: Tensor, lowered: Tensor, up: Rows) -> tuple[Tensor, Tensor]:
+def mix_streams(normed: Tensor, lowered: Tensor, up: Matrix) -> tuple[Tensor, Tensor]:
     """Return a block's input, [tokens, hidden], and the gate for its output, [tokens, streams or none].
 
     `lowered` holds, in parts, the low-rank projection of the normed streams and then the gate's logits.

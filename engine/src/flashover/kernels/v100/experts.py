@@ -7,11 +7,13 @@ from torch import Tensor
 
 from flashover.kernels.gpu import experts
 from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.planes import reading
 from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.gpu.unpack import RUN
 from flashover.kernels.operands import Routing
 from flashover.kernels.v100.program import Constant, Launch, Program
 from flashover.spec.formats import RECORD_UNIT
+from flashover.spec.planes import Planes
 from flashover.weights.packed import Packed
 
 
@@ -28,7 +30,9 @@ _KINDS = {
     "fp8": _Kind(1, "u8", "float", 5, 1),
     "nvfp4": _Kind(2, "short", "u32", 5, 2),
     "int4": _Kind(3, "short", "half", 5, 2),
+    "blocks": _Kind(4, "int", "u32", 2, 1),
 }
+_SCALE_TYPES = "float16", "float32", "e8m0", "e4m3"  # in planes.cuh
 _MOST_ALONE = 8  # tokens. So few rarely share an expert, and a tile's trip through shared memory costs more
 _ROWS = 128
 _BLOCKS_A_PROCESSOR = 12  # whole rounds, whether two, three or four fit at once
@@ -54,6 +58,18 @@ def _suits(weights: Packed, columns: int) -> bool:
     return columns % 8 == 0 and columns <= 16384
 
 
+def _plane_constants(planes: Planes) -> dict[str, Constant]:
+    types = {
+        "Low": planes.low, "High": planes.high, "Signs": planes.signs, "BlockScale": planes.scale,
+        "Multipliers": planes.multipliers, "Minimums": planes.minimums, "OffsetScale": planes.offset_scale,
+    }  # fmt: skip
+    return {
+        **{name: f"Plane<{p.bits}, {p.per}, {p.lanes}, {p.span}, {p.start}>" for name, p in types.items()},
+        "WORDS": planes.words, "GRID": planes.grid_bytes > 0, "CENTRE": planes.centre, "FACTOR": planes.factor,
+        "SCALE_TYPE": _SCALE_TYPES.index(planes.scale_type), "SLOPE": planes.slope, "INTERCEPT": planes.intercept,
+    }  # fmt: skip
+
+
 def _product(
     card: Card, launch: Launch, x: Tensor, weights: Packed, out: Tensor, routing: Routing, held: range, gated: bool
 ) -> None:
@@ -65,7 +81,9 @@ def _product(
         "Out": "half" if gated else "float", "Word": "u32" if kind.scale == "half" else kind.scale,
         "RECORD_UNIT": 0 if routing.places is None else RECORD_UNIT,
     }  # fmt: skip
-    first = x, out, *weights.tensors(), routing.places, routing.weights
+    planes, grid, _ = reading(weights, columns, x.dtype)
+    constants |= _plane_constants(planes) if planes else {}
+    first = x, out, *weights.tensors(), grid, routing.places, routing.weights
     pairs, last = tokens * active, (tokens, held.start, len(held))
     if tokens <= _MOST_ALONE:
         steps = cdiv(columns, 2 * RUN)

@@ -24,9 +24,10 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, f
 
 def measure_link(device: torch.device) -> float:
     """Return the bytes a second that the copy engine brings from pinned host memory."""
-    source = torch.ones(1 << 25, dtype=torch.uint8, pin_memory=True)
+    source = torch.ones(1 << 27, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(source, device=device)
-    return source.nbytes / _fastest(lambda: target.copy_(source, non_blocking=True), gpu=True)
+    # An idle link drops to a slower generation, and takes some copies to come back.
+    return source.nbytes / min(_fastest(lambda: target.copy_(source, non_blocking=True), gpu=True) for _ in range(3))
 
 
 def _fastest(work: Callable[[], object], gpu: bool, repeats: int = 8) -> float:

@@ -18,6 +18,7 @@ template <class T> INLINE T load(const T* global) { return *global; }
 template <class T> INLINE void store(T* global, T value) { *global = value; }
 template <class T> INLINE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
 INLINE float widen(half x) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
@@ -32,6 +33,10 @@ INLINE half narrow(float x) {
 // Arithmetic on two halves in a word.
 INLINE u32 multiply2(u32 a, u32 b) {
   asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+INLINE u32 multiply_add2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 INLINE u32 subtract2(u32 a, u32 b) {

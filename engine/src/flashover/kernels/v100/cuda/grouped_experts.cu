@@ -56,9 +56,9 @@ INLINE void count_groups(Memory& memory, const int* __restrict__ counts, int hel
 }
 
 KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, const Word* scales, const u32* zeros,
-                       const float* factor, const i64* __restrict__ places, const float* __restrict__ weights,
-                       const int* __restrict__ counts, const int* __restrict__ members, int tokens, int first_held,
-                       int held) {
+                       const float* factor, const u32* grid, const i64* __restrict__ places,
+                       const float* __restrict__ weights, const int* __restrict__ counts,
+                       const int* __restrict__ members, int tokens, int first_held, int held) {
   Memory& memory = shared<Memory>();
   if (warp() == 0) count_groups(memory, counts + first_held, held);
   __syncthreads();
@@ -73,7 +73,7 @@ KERNEL grouped_experts(const half* __restrict__ x, Out* out, const Code* codes, 
     }
     const int skipped = (group - (expert ? memory.ends[expert - 1] : 0)) * TOKENS;
     const int live = min(TOKENS, memory.counts[expert] - skipped);
-    const Stack stack = Stack{codes, (const Scale*)scales, zeros, factor}.holding(places, expert);
+    const Stack stack = Stack{codes, (const Scale*)scales, zeros, factor, grid}.holding(places, expert);
     const int number = Stack::number(expert);
     Unpacked unpacked{stack, number, first_row};
     unpacked.fetch(0, 0);

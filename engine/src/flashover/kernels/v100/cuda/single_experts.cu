@@ -11,8 +11,9 @@ struct Memory {
 };
 
 KERNEL single_experts(const half* __restrict__ x, Out* out, const Code* codes, const Word* scales, const u32* zeros,
-                      const float* factor, const i64* __restrict__ places, const float* __restrict__ weights,
-                      const int* __restrict__ experts, int tokens, int first_held, int held) {
+                      const float* factor, const u32* grid, const i64* __restrict__ places,
+                      const float* __restrict__ weights, const int* __restrict__ experts, int tokens, int first_held,
+                      int held) {
   const int pair = blockIdx.y, chosen = load(experts + pair) - first_held, first_row = blockIdx.x * OUTPUTS;
   const bool writes = thread() < OUTPUTS && first_row + thread() < N;
   x += (GATED ? pair / ACTIVE : pair) * K;
@@ -25,7 +26,7 @@ KERNEL single_experts(const half* __restrict__ x, Out* out, const Code* codes, c
     if (!GATED && writes) store(out, 0.f);
     return;
   }
-  const Stack stack = Stack{codes, (const Scale*)scales, zeros, factor}.holding(places, chosen);
+  const Stack stack = Stack{codes, (const Scale*)scales, zeros, factor, grid}.holding(places, chosen);
   const int expert = Stack::number(chosen);
   const float scale = stack.shortfall(GATED ? 2 * expert : expert);
   const float other = GATED ? stack.shortfall(2 * expert + 1) : HEADROOM * load(weights + pair);

@@ -2,7 +2,7 @@
 #pragma once
 #include <tiles.cuh>
 
-enum { DENSE, FP8, NVFP4, INT4 };
+enum { DENSE, FP8, NVFP4, INT4, BLOCKS };
 constexpr int RUNS = ceiling(K, 64);
 
 // An expert's hidden values are a product of two sums, and the likeliest to pass 65,504. They are divided by this.
@@ -15,12 +15,13 @@ struct Stack {
   const Scale* __restrict__ scales;
   const u32* __restrict__ zeros;
   const float* __restrict__ factor;
+  const u32* __restrict__ grid;
 
   // With a RECORD_UNIT, each expert is a stack of its own, which lies `places[expert]` units from this one.
   INLINE Stack holding(const i64* __restrict__ places, int expert) const {
     if constexpr (RECORD_UNIT == 0) return *this;
     const i64 place = load(places + expert);
-    return {moved(codes, place), moved(scales, place), moved(zeros, place), moved(factor, place)};
+    return {moved(codes, place), moved(scales, place), moved(zeros, place), moved(factor, place), grid};
   }
   static INLINE int number(int expert) { return RECORD_UNIT ? 0 : expert; }  // in the stack that holds it
 
@@ -30,6 +31,9 @@ struct Stack {
 
 INLINE float activate(float gate, float up) { return gate * sigmoid(gate) * up * (1 / HEADROOM); }
 
+#ifdef Low
+#include <planes.cuh>
+#else
 // Word i of a unit's Vector j. The scale's type tells the formats apart: FP8, NVFP4 and INT4.
 INLINE u32 unpack_pair(Vector codes, float scale, u8, int j, int i) {
   const u32 two = __byte_perm(codes.words[j % 2 * 2 + i / 2], 0, i % 2 ? 0x3424 : 0x1404);
@@ -104,3 +108,4 @@ struct Unit {
     return out;
   }
 };
+#endif

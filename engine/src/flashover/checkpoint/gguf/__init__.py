@@ -1,0 +1,1 @@
+"""Reads GGUF files, as llama.cpp writes them."""

@@ -75,6 +75,13 @@ def test_other_spellings(parse, line, changes):
     assert parse(*shlex.split(line))[0] == Settings("m", **changes)
 
 
+def test_a_gguf_model_may_name_qwen_s_tokenizer(parse):
+    assert parse("org/m-GGUF:Q4_0", "--tokenizer", FP8, "--hf-config-path", FP8)[0] == Settings("org/m-GGUF:Q4_0")
+    for model, tokenizer in ("org/m", FP8), ("m.gguf", "org/other"):
+        with pytest.raises(SettingsError, match="those in MODEL"):
+            parse(model, "--tokenizer", tokenizer)
+
+
 def test_one_line_of_the_log_names_what_is_passed_over_in_the_flags_and_the_file(parse, tmp_path, caplog):
     (file := tmp_path / "vllm.yaml").write_text(
         "enforce-eager: true\napi-key: [a, 'b,c']\nmax-model-len: 8\nspeculative-config:\n  num_speculative_tokens: 2"

@@ -148,19 +148,27 @@ def test_replicated_bytes_are_those_that_each_rank_holds_whole():
 README_CARDS = {
     "RTX 5080, 16 GB": "rtx5080",
     "RTX 3090 or 4090": "rtx3090 rtx4090",
+    "RTX 3090, 4090 or 5090": "rtx3090 rtx4090 rtx5090",
+    "V100, 32 GB": "v100-32gb",
     "4 x V100, 32 GB": "4xv100-32gb",
     "DGX Spark": "spark",
 }
 
 
-@pytest.mark.slow
 def test_each_rig_of_the_readme_gets_its_context():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     rows = re.findall(r"^\| (.+) \| (\d+) GB \| (.+) \| `flashover serve \S+(.*)` \| ([\d,]+) \|", readme, re.M)
-    assert len(rows) >= 9
+    assert len(rows) >= 12
     for cards, host, checkpoint, flags, context in rows:
         for gpus in README_CARDS.get(cards, cards.replace(" ", "")).split():
-            line = ["plan", f"synthetic:{checkpoint.lower()}", "--gpus", gpus, "--host-memory", str(HOSTS[int(host)])]
+            line = [
+                "plan",
+                f"synthetic:{checkpoint.split('-')[-1].lower()}",
+                "--gpus",
+                gpus,
+                "--host-memory",
+                str(HOSTS[int(host)]),
+            ]
             found = json.loads(
                 CliRunner().invoke(app, [*line, *flags.split(), "--json"], catch_exceptions=False).output
             )

@@ -190,10 +190,8 @@ class Translation:
         elif name in _HARMLESS:
             if not _among(word, _HARMLESS[name][0].split()):
                 raise SettingsError(_HARMLESS[name][1])
-        elif name in ADVICE:
-            same = {"tokenizer": "model", "hf-config-path": "model", "tokenizer-revision": "revision"}.get(name)
-            if not (value == others.get(same, "") if same else is_switch(name) and word in _OFF):
-                raise SettingsError(ADVICE[name])
+        elif name in ADVICE and not (_names_the_model_s_own(name, value, others) or (is_switch(name) and word in _OFF)):
+            raise SettingsError(ADVICE[name])
         self.passed.append(name)
         return None
 
@@ -202,6 +200,16 @@ class Translation:
         if count > MOST_DRAFTS:
             self.notes.append(f"A round has {MOST_DRAFTS} drafts, which is the most.")
         return "speculative-tokens", str(min(count, MOST_DRAFTS))
+
+
+def _names_the_model_s_own(name: str, value: str | None, others: Mapping[str, str | None]) -> bool:
+    """vLLM's lines for GGUF point to Qwen's release for the tokenizer and the configuration, which the file has too."""
+    if name == "tokenizer-revision":
+        return value == others.get("revision", "")
+    if name not in ("tokenizer", "hf-config-path") or not value:
+        return False
+    model = others.get("model") or ""
+    return value == model or ("gguf" in model.lower() and value.startswith("Qwen/Qwen3.8-Flash-Next"))
 
 
 def _object(text: str | None) -> dict[str, Any]:

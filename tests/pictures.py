@@ -60,10 +60,12 @@ def processor(least=65536, most=16777216):
     return Qwen2VLImageProcessorPil(size=size, patch_size=16, merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3)
 
 
-def sighted_model(folder):
+def sighted_model(folder, text=None, tower=None):
     """Write it in the published layout, with the demo's tokenizer, template and sizes."""
-    text = SMALL | {"vocab_size": 1024, "max_position_embeddings": 1024}
-    config = Qwen4ExpConfig(text_config=text, vision_config=TOWER | {"out_hidden_size": text["hidden_size"]}, **PADS)
+    text = SMALL | {"vocab_size": 1024, "max_position_embeddings": 1024} | (text or {})
+    config = Qwen4ExpConfig(
+        text_config=text, vision_config=TOWER | (tower or {}) | {"out_hidden_size": text["hidden_size"]}, **PADS
+    )
     model = randomise(Qwen4ExpForConditionalGeneration(config))
     with torch.no_grad():
         model.model.visual.patch_embed.proj.weight.normal_(0.0, 0.05)

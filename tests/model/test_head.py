@@ -38,5 +38,5 @@ def test_the_ranks_share_a_draft_s_logits(width, asked, common, dense_dtype):
     each = torch.stack([DraftHead(load, Head(load))(x, seen, slots, torch.empty(2, 1024)) for load in loaders])
     assert (each.isfinite().sum(0) == 1).all()
     kept = seen[slots] > 0
-    kept[:, :common] = kept[:, 1015:] = True  # the demo's tokenizer adds its last nine tokens
+    kept[:, :common] = kept[:, 1011:] = True  # the demo's tokenizer adds its last 13 tokens
     torch.testing.assert_close(each.nansum(0), Head(loader(Group()))(x).masked_fill(~kept, UNWANTED))

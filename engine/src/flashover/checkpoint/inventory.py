@@ -66,10 +66,12 @@ class Inventory:
         )
 
     def _forms(self) -> dict[str, Form | None]:
-        stored = {name: form_of(stack.layout.format) for name, stack in self.linears.items()}
-        parts = {part for sources in self.made_of.values() for part in sources}
+        """The tower's matrices are unpacked as they load."""
+        stored = {name: form_of(x.layout.format) for name, x in self.linears.items() if not name.startswith(_TOWER)}
+        made_of = {name: sources for name, sources in self.made_of.items() if not name.startswith(_TOWER)}
+        parts = {part for sources in made_of.values() for part in sources}
         forms = {name: form for name, form in stored.items() if name not in parts}
-        return forms | {name: shared_form([stored[each] for each in sources]) for name, sources in self.made_of.items()}
+        return forms | {name: shared_form([stored[each] for each in sources]) for name, sources in made_of.items()}
 
 
 def take_inventory(files: Files, raw: dict[str, Any], config: ModelConfig, cut: range, skim: bool) -> Inventory:

@@ -9,6 +9,7 @@ from torch import Tensor
 from flashover.checkpoint.inventory import Inventory
 from flashover.spec.config import ModelConfig
 from flashover.spec.dense import Form, split_name
+from flashover.spec.vision import TOWER
 from flashover.weights.from_files import FileWeights
 from flashover.weights.source import ExpertRun, Piece, cut
 from flashover.weights.stepped import Stepped
@@ -35,6 +36,9 @@ class GgufWeights(FileWeights):
 
     def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
         stored, rest = super().tensor, split_name(name)[1]
+        if name.startswith(TOWER):  # only the patches' weight is changed: it is parted by frame
+            parts = [stored(each, dtype) for each in self._sources(name)]
+            return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
         if name in self._inventory.plain and dtype.is_floating_point:
             values = self._whole(name, lambda each: stored(each, torch.float32))
             assert isinstance(values, Tensor)

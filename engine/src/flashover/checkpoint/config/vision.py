@@ -10,10 +10,15 @@ from flashover.spec.vision import FRAMES, MERGE, VisionConfig
 _IMAGE_PIXELS, _VIDEO_PIXELS = (65_536, 16_777_216), (4096, 25_165_824)
 
 
-def parse_vision(raw: dict[str, Any], files: Files | None = None) -> VisionConfig:
+def parse_vision(
+    raw: dict[str, Any], files: Files | None = None, colours: dict[str, Any] | None = None
+) -> VisionConfig:
+    """`colours` stands for the image processor's file, where there are no `files`."""
     tower = Fields(raw).section("vision_config")
-    images = _processor(files, "image_processor", "preprocessor_config.json")
-    videos = _processor(files, "video_processor", "video_preprocessor_config.json")
+    images, videos = Fields(colours or {}, "the mmproj file"), Fields({})
+    if files is not None:
+        images = _processor(files, "image_processor", "preprocessor_config.json")
+        videos = _processor(files, "video_processor", "video_preprocessor_config.json")
     tower.choice("hidden_act", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
     for key, value in ("in_channels", 3), ("spatial_merge_size", MERGE), ("temporal_patch_size", FRAMES):
         if tower.integer(key, value) != value:
@@ -40,10 +45,8 @@ def parse_vision(raw: dict[str, Any], files: Files | None = None) -> VisionConfi
     return config
 
 
-def _processor(files: Files | None, section: str, file: str) -> Fields:
+def _processor(files: Files, section: str, file: str) -> Fields:
     """transformers now saves both processors in one file, and prefers that to their own."""
-    if files is None:
-        return Fields({})
     both = Fields(read_json(files, "processor_config.json") or {}, "processor_config.json")
     return both.section(section) if section in both else Fields(read_json(files, file) or {}, file)
 

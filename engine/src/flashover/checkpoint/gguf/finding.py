@@ -56,8 +56,8 @@ def choose_model(files: Files, wanted: str = "") -> str | None:
     )
 
 
-def side_files(files: Files, model: str, prefix: str) -> list[str]:
-    """Return the files that go with a model and whose names start so, best first.
+def side_files(files: Files, model: str, start: str) -> list[str]:
+    """Return the files that go with a model and whose names `start` with a pattern, best first.
 
     That is the nearest, then one of the model's own quant, then Q8_0, and then the smallest.
     """
@@ -66,9 +66,7 @@ def side_files(files: Files, model: str, prefix: str) -> list[str]:
         far = PurePosixPath(path).parent != PurePosixPath(model).parent
         return far, _quant(path) != _quant(model), _quant(path).upper() != "Q8_0", files.size(path) or 0
 
-    return sorted(
-        (path for path in _first_parts(files) if PurePosixPath(path).name.lower().startswith(prefix)), key=rank
-    )
+    return sorted((path for path in _first_parts(files) if re.match(start, PurePosixPath(path).name.lower())), key=rank)
 
 
 def read_model(files: Files, first: str, architecture: str = ARCHITECTURE) -> Gguf:

@@ -1,6 +1,8 @@
 """Accounts for every tensor of a GGUF model, under the names and in the layouts that safetensors would have."""
 
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ from flashover.checkpoint.files import Files
 from flashover.checkpoint.gguf.finding import Gguf, read_model, side_files
 from flashover.checkpoint.gguf.header import Array, OtherArchitecture, row_bytes
 from flashover.checkpoint.gguf.keys import HASH_KEYS, Keys, count_layers
+from flashover.checkpoint.gguf.mmproj import PATCHES, find_mmproj, mmproj_name, vision_config
 from flashover.checkpoint.gguf.names import JOINED, gguf_name
 from flashover.checkpoint.inventory import Inventory
 from flashover.checkpoint.ledger import FLOATS
@@ -30,6 +33,7 @@ from flashover.spec.shapes import (
     ple_embedding,
     ple_table,
 )
+from flashover.spec.vision import tower_shapes
 
 _TABLE = "per_layer_token_embd"
 _INDEXER, _FUSION = "indexer.index_qk_proj.weight", ("mtp.fc_embedding.weight", "mtp.fc_hidden.weight")
@@ -65,9 +69,28 @@ def take_inventory(files: Files, model: Gguf, config: ModelConfig) -> Inventory:
     except CheckpointError as error:
         fault = str(error)
     skipped = left[0].skip_the_rest() + Counter(unused=sum(t.bytes for c in left[1:] for t in c.unclaimed.values()))
-    return Inventory(
+    inventory = Inventory(
         dense.plain | constants, dense.linears, tuple(experts), tables, dict(skipped), sizes, count, fault,
         container="gguf", made_of=dense.made_of,
+    )  # fmt: skip
+    try:
+        return _with_tower(inventory, file, config) if (file := find_mmproj(files, model, config.hidden)) else inventory
+    except CheckpointError as error:  # text is served without it
+        return replace(inventory, vision_fault=str(error))
+
+
+def _with_tower(inventory: Inventory, file: Gguf, config: ModelConfig) -> Inventory:
+    shapes = tower_shapes(vision := vision_config(file), config.hidden)
+    hidden, colours, _, *patch = shapes.pop(PATCHES)
+    frames = PATCHES, f"{PATCHES}.1"
+    claims = _Claims(file, config, mtp_block=0)
+    plain, linears = claims.named(shapes | dict.fromkeys(frames, (hidden, colours, 1, *patch)), mmproj_name)
+    if claims.unclaimed:
+        raise CheckpointError(f"The tower has no place for the tensor {min(claims.unclaimed)} in {file.first}.")
+    return replace(
+        inventory, plain=inventory.plain | plain, linears=inventory.linears | linears, vision=vision,
+        made_of=inventory.made_of | {PATCHES: frames}, files=inventory.files | file.sizes,
+        tensors=inventory.tensors + len(file.tensors),
     )  # fmt: skip
 
 
@@ -95,8 +118,11 @@ def _hash_constants(model: Gguf, counts: list[int], table: Table) -> list[Stored
 
 
 class _Claims:
-    def __init__(self, model: Gguf, config: ModelConfig, unclaimed: dict[str, Stored] | None = None) -> None:
-        self._first, self._config, self.mtp_block = model.first, config, count_layers(model)
+    def __init__(
+        self, model: Gguf, config: ModelConfig, unclaimed: dict[str, Stored] | None = None, mtp_block: int | None = None
+    ) -> None:
+        self._first, self._config = model.first, config
+        self.mtp_block = count_layers(model) if mtp_block is None else mtp_block
         self.unclaimed = dict(model.tensors if unclaimed is None else unclaimed)
 
     @property
@@ -105,26 +131,30 @@ class _Claims:
 
     def dense(self, shapes: Shapes) -> _Dense:
         """The file holds the indexer's projection as two matrices, and the MTP layer's two side by side as one."""
-        config, stored, found = self._config, dict(shapes), _Dense({}, {}, {})
+        config, stored, made_of = self._config, dict(shapes), dict[str, tuple[str, ...]]()
         for name in shapes:
             if name.endswith(_INDEXER):
                 del stored[name]
-                found.made_of[name] = queries, keys = tuple(name.replace("index_qk", x) for x in "qk")
+                made_of[name] = queries, keys = tuple(name.replace("index_qk", x) for x in "qk")
                 stored[queries] = config.attention.index_heads * config.attention.index_width, config.hidden
                 stored[keys] = config.attention.index_width, config.hidden
             elif name in _FUSION:
                 del stored[name]
-                found.made_of[name], stored["mtp.fc.weight"] = ("mtp.fc.weight",), (config.hidden, 2 * config.hidden)
-        theirs = {gguf_name(name, self.mtp_block): shape for name, shape in stored.items()}
-        self._part_joined(theirs)
-        for name, (their_name, shape) in zip(stored, theirs.items(), strict=True):
+                made_of[name], stored["mtp.fc.weight"] = ("mtp.fc.weight",), (config.hidden, 2 * config.hidden)
+        self._part_joined({gguf_name(name, self.mtp_block): shape for name, shape in stored.items()})
+        return _Dense(*self.named(stored, lambda name: gguf_name(name, self.mtp_block)), made_of)
+
+    def named(self, shapes: Shapes, their_name: Callable[[str], str]) -> tuple[dict[str, Stored], dict[str, Stack]]:
+        """Claim tensors that the file holds under other names. Return the plain ones, and the matrices."""
+        plain, linears = {}, {}
+        for name, shape in shapes.items():
             if len(shape) == 2:
-                found.linears[name] = self._stack(their_name, (shape[0], shape[1]))
-            elif (tensor := self._take(their_name, shape)).dtype in FLOATS:
-                found.plain[name] = tensor
+                linears[name] = self._stack(their_name(name), (shape[0], shape[1]))
+            elif (tensor := self._take(their_name(name), shape)).dtype in FLOATS:
+                plain[name] = tensor
             else:
-                raise self._mismatch(their_name, tensor, "a type that is not quantised")
-        return found
+                raise self._mismatch(their_name(name), tensor, "a type that is not quantised")
+        return plain, linears
 
     def experts(self, block: int) -> dict[str, Stack]:
         count, shapes, stacks = self._config.experts.count, expert_shapes(self._config), {}

@@ -54,12 +54,13 @@ class Card:
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1, registers: int = 0,
-        early: bool = True,
+        early: bool = True, own_shared: int = 0,
     ) -> None:  # fmt: skip
         """The kernel's first parameter is the card, and it calls `begin` before it touches what others write.
 
         Unless it is granted `registers`, NVIDIA's assembler saves them by making loads wait for one another.
         One that starts `early` takes whatever room the one before it leaves, which can crowd a few processors.
+        `own_shared` is the bytes of shared memory that its own assembly declares.
         """
         options: dict[str, int] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         if self.chains and early:
@@ -69,6 +70,6 @@ class Card:
         if self.instead is not None:
             self.instead(kernel, self, *arguments, **options)
         elif self.sm:
-            launcher.launch(kernel, grid, (self, *arguments), options)
+            launcher.launch(kernel, grid, (self, *arguments), options, own_shared)
         else:
             kernel[grid](self, *arguments, **options)

@@ -10,7 +10,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
-from flashover.kernels.gpu.planes import declare_grid, load_planes, reading, share_grid
+from flashover.kernels.gpu.planes import declare_grid, load_planes, reading, share_grid, shared_bytes
 from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.gpu.unpack import RUN, load_weights, nvfp4_shortfall, prefetch_weights
 from flashover.kernels.operands import Routing
@@ -149,7 +149,7 @@ def expert_tile(card: Card, dtype: torch.dtype, routing: Routing, gated: bool, p
     if not card.roomy(dtype):
         return Tile(8, 32, 64, 4, 1)
     if len(routing.experts) == 1:
-        return Tile(8, 64, 128, 4, 3, pieces=4) if gated else Tile(8, 32, 128, 2, 3)
+        return Tile(8, 64, 128, 4, 2 if planes else 3, pieces=4) if gated else Tile(8, 32, 128, 2, 3)
     if load < 8:
         pairs, grouped = 8 if load < 2 else 16, routing.members is not None
         if gated:
@@ -179,5 +179,5 @@ def _product(card: Card, x: Tensor, weights: Packed, out: Tensor, routing: Routi
         _grouped, (cdiv(width * (1 + gated), rows // pieces), groups), x, out, *weights.tensors(),
         routing.experts, routing.weights, routing.counts, routing.members, routing.places, tokens, held.start,
         weights.format, planes, grid, guide, width, columns, len(held), active, gated, pairs, rows, depth, pieces,
-        prefetches, warps=warps, stages=stages, early=pieces == 1,
+        prefetches, warps=warps, stages=stages, early=pieces == 1, own_shared=shared_bytes(card, planes),
     )  # fmt: skip

@@ -113,8 +113,9 @@ def _fma_assembly(dtype: tl.dtype) -> str:
 
 
 @triton.constexpr_function
-def _shares_grid(card: Card, planes: Planes | None) -> bool:
-    return card.ptx and planes is not None and 0 < planes.grid_bytes <= _SHARED_GRID
+def shared_bytes(card: Card, planes: Planes | None) -> int:
+    """The size of a kernel's copy of the grid, if it makes one."""
+    return planes.grid_bytes if card.ptx and planes is not None and planes.grid_bytes <= _SHARED_GRID else 0
 
 
 @triton.constexpr_function
@@ -135,15 +136,15 @@ def _look_up_assembly(words: int, shared: bool) -> str:
 def declare_grid(CARD: constexpr, P: constexpr) -> None:
     """Call this once, at a kernel's start. Triton has no shared memory for the asking.
 
-    A look-up in the L1 cache takes a cycle for each line that a warp touches, which is five times as long.
+    A look-up in the L1 cache takes a cycle for each line that a warp touches, and makes the kernel a fifth slower.
     """
-    if _shares_grid(CARD, P):
+    if shared_bytes(CARD, P) > 0:
         tl.inline_asm_elementwise(_declaration(P.grid_bytes), "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def share_grid(CARD: constexpr, grid: Ptr, P: constexpr) -> None:
-    if _shares_grid(CARD, P):
+    if shared_bytes(CARD, P) > 0:
         word = tl.arange(0, P.grid_bytes // 4)
         tl.inline_asm_elementwise(
             "{ .reg .b32 a; mov.u32 a, shared_grid; add.u32 a, a, $1; st.shared.b32 [a], $2; mov.b32 $0, 0; }",
@@ -206,7 +207,7 @@ def _look_up(CARD: constexpr, grid: Ptr, guide: Ptr, codes: Val, P: constexpr) -
     if each > 1:
         codes = tl.reshape(tl.broadcast_to(codes[:, :, :, None], (rows, runs, 8 // each, each)), (rows, runs, 8))
     lane = tl.arange(0, 8)[None, None, :]
-    if _shares_grid(CARD, P):
+    if shared_bytes(CARD, P) > 0:
         offsets = tl.load(guide.to(tl.pointer_type(tl.int32)) + 16 + lane)
         pairs = tl.inline_asm_elementwise(_look_up_assembly(each, True), "=r,r,r", [offsets, codes], tl.int32, True, 1)
     elif CARD.ptx:

@@ -69,6 +69,14 @@ def test_a_published_line_is_obeyed(parse, line):
         ("m --kv-cache-dtype fp8_e4m3 -O3 -q awq_marlin -ep -dp 2", {"kv_cache_dtype": "int8"}),
         ("--trust-remote-code m --cudagraph-capture-sizes 1 2 4 --no-enable-lora --tokenizer m", {}),
         ("--tool-call-parser hermes --model=m --revision v1 --tokenizer-revision v1", {"revision": "v1"}),
+        ("m --limit-mm-per-prompt image=5,video=0", {"limit_mm_per_prompt": {"image": 5, "video": 0}}),
+        (
+            """m --limit-mm-per-prompt '{"video": {"count": 0, "width": 9}}' --limit-mm-per-prompt.image 0""",
+            {"limit_mm_per_prompt": {"image": 0, "video": 0}, "language_model_only": True},
+        ),
+        ("""m --mm-processor-kwargs '{"max_pixels": 1048576, "fps": 2}'""", {"max_image_tokens": 1024}),
+        ("m --mm-processor-kwargs.size.longest_edge 262144", {"max_image_tokens": 256}),
+        ("""m --media-io-kwargs '{"video": {"num_frames": -1}}' --mm-processor-cache-gb 0""", {}),
     ],
 )
 def test_other_spellings(parse, line, changes):
@@ -129,6 +137,12 @@ def test_the_server_s_flags(parse):
         ("--tokenizer other/model", "those in MODEL"),
         ("--logprobs-mode processed_logprobs", "before temperature"),
         ("--reasoning-config.reasoning_end_str 'Enough.</think>'", "always between"),
+        ("--media-io-kwargs.video.num_frames 8", "Leave video.num_frames out"),
+        ("--mm-processor-kwargs.fps 4", "Leave fps out"),
+        ("--mm-processor-kwargs.max_pixels 9", "from 1024 to"),
+        ("--mm-processor-kwargs.max_pixels 4096 --max-image-tokens 9", "mean the same"),
+        ("--limit-mm-per-prompt.images 1", "object of counts"),
+        ("--video-pruning-rate 0.5", "No token of a video"),
         ("--speculative-config mtp", "JSON object"),
         (f"{MTP} --speculative-tokens 1", "mean the same"),
         ("--ssl-keyfile key.pem", "needs --ssl-certfile"),

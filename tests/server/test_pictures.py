@@ -172,6 +172,14 @@ def test_qwen_s_template_places_images(http, api, script, decoders, published):
     assert f"user\nPicture 1: {SHOWN}What?<|im_end|>" in script.prompt
 
 
+def test_the_server_s_limit_counts_each_kind_in_the_whole_conversation(http, api, script, decoders):
+    api.open(script.frontend(Eyes(decoders, most={"image": 1, "video": 0})))
+    first, answer = user(image_part(RED)), {"role": "assistant", "content": "Red."}
+    assert chat(http, first).is_success
+    assert "at most 1 of a request's images" in refusal(chat(http, first, answer, first))
+    assert "at most 0 of a request's videos" in refusal(chat(http, user(video_part(b"never read"))))
+
+
 def test_a_template_that_drops_images_is_not_answered_blindly(http, api, script, decoders, tmp_path):
     script.template = ChatTemplate(tmp_path, "{{ messages[0].role }}")
     api.open(script.frontend(Eyes(decoders)))

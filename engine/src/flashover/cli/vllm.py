@@ -5,7 +5,7 @@ none of these tables is refused too, since nothing is known of it.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -77,13 +77,13 @@ _PASSED = """
     max-long-partial-prefills max-num-scheduled-tokens max-num-active-seqs max-num-inflight-kv-loads
     max-async-kv-loads-per-step pp-microbatch-min-tokens prefill-schedule-interval prefill-hold-* watermark
     cache-aware-admission-* async-scheduling-depth stream-interval sse-keep-alive-interval max-logprobs
-    spec-method spec-model speculative-model limit-mm-per-prompt mm-encoder-tp-mode mm-encoder-attn-dtype
-    mm-processor-* mm-shm-* mm-hasher-algorithm mm-tensor-ipc mm-ipc-gpu-memory-gb encoder-cache-size media-io-kwargs
+    spec-method spec-model speculative-model mm-encoder-tp-mode mm-encoder-attn-dtype
+    mm-processor-cache-* mm-processor-device mm-shm-* mm-hasher-algorithm mm-tensor-ipc mm-ipc-gpu-memory-gb encoder-cache-size
     allowed-local-media-path max-lora-rank max-loras max-cpu-loras lora-dtype
     uvicorn-log-level log-level logging-config log-config-file max-log-len disable-access-log-for-endpoints
     show-hidden-metrics-for-version otlp-traces-endpoint collect-detailed-traces custom-histogram-buckets
     per-request-spec-decode-metrics profiler-config watchdog-config jit-monitor-mode fingerprint-*
-    fault-tolerance-config elastic-ep-max-dp-size dp-supervisor-* mm-encoder-fp8-* video-pruning-*
+    fault-tolerance-config elastic-ep-max-dp-size dp-supervisor-* mm-encoder-fp8-* video-pruning-method
 """
 
 # These are passed over with the values that are listed, and refused with any other.
@@ -96,6 +96,7 @@ _HARMLESS = {
         "auto hf *safetensors runai_streamer instanttensor gguf",
         "Files are read as they are. For random weights, give synthetic:nvfp4 as MODEL.",
     ),
+    "video-pruning-rate": ("0 0.0 none", "No token of a video is dropped. Leave it out."),
     "tokenizer-mode": ("auto hf slow", "The tokenizer is the one in MODEL."),
     "logprobs-mode": ("raw_logprobs", "Log-probabilities are the model's own, before temperature and filters."),
     "runner": ("auto generate", "Only text generation is served."),
@@ -135,10 +136,23 @@ _REFUSED = {
 }
 ADVICE = {name: text for names, text in (_REFUSED_SWITCHES | _REFUSED).items() for name in names.split()}
 NAMES = {*_RENAMED, *_DRAFT_COUNTS, *_HARMLESS, *ADVICE, *_PASSED.split(), *_PASSED_SWITCHES.split()}
-NAMES |= {"speculative-config", "reasoning-config"}
+NAMES |= {"speculative-config", "reasoning-config", "mm-processor-kwargs", "media-io-kwargs"}
 
 _OFF = ("false", "no", "off", "0")
 _THINKING_TAGS = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
+# The fields of the two flags about images and video, each with the values that ask for what is done anyway.
+_USUAL_MEDIA: dict[str, tuple[Any, ...]] = {
+    "fps": (2,),
+    "do_sample_frames": (True,),
+    "do_resize": (True,),
+    "min_pixels": (65_536,),
+    "size.shortest_edge": (65_536,),
+    "video.fps": (2, -1),
+    "video.num_frames": (-1,),
+    "image.rgba_background_color": ([255, 255, 255],),
+}
+_MEDIA_INSIDES = ("use_fast", "device", "video.backend", "video.video_backend")
+_TOKEN_PIXELS, _MOST_IMAGE_TOKENS = 32 * 32, 16_384
 
 
 def _among(name: str, patterns: list[str] | set[str]) -> bool:
@@ -187,6 +201,9 @@ class Translation:
         elif name == "reasoning-config":
             if any(text and text != _THINKING_TAGS.get(key, text) for key, text in _object(value).items()):
                 raise SettingsError("Thinking is always between <think> and </think>. Leave it out.")
+        elif name in ("mm-processor-kwargs", "media-io-kwargs"):
+            if tokens := _image_tokens(dict(_leaves(_object(value)))):
+                return "max-image-tokens", str(tokens)
         elif name in _HARMLESS:
             if not _among(word, _HARMLESS[name][0].split()):
                 raise SettingsError(_HARMLESS[name][1])
@@ -210,6 +227,28 @@ def _names_the_model_s_own(name: str, value: str | None, others: Mapping[str, st
         return False
     model = others.get("model") or ""
     return value == model or ("gguf" in model.lower() and value.startswith("Qwen/Qwen3.8-Flash-Next"))
+
+
+def _image_tokens(fields: dict[str, Any]) -> int | None:
+    """Return the bound on an image that the fields set, if any. Raise if they change anything else that is seen."""
+    pixels = fields.pop("max_pixels", fields.pop("size.longest_edge", None))
+    for key, value in fields.items():
+        if key not in _MEDIA_INSIDES and value not in _USUAL_MEDIA.get(key, ()):
+            raise SettingsError(
+                f"Leave {key} out. Video is taken at two frames a second, --max-image-tokens bounds an image, and "
+                "the other sizes are those in the checkpoint's preprocessor_config.json and its file for video."
+            )
+    if pixels is not None and (type(pixels) is not int or not 1 <= pixels // _TOKEN_PIXELS <= _MOST_IMAGE_TOKENS):
+        raise SettingsError(f"An image has from {_TOKEN_PIXELS} to {_TOKEN_PIXELS * _MOST_IMAGE_TOKENS} pixels.")
+    return pixels and pixels // _TOKEN_PIXELS
+
+
+def _leaves(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{path}{key}.")
+        elif value is not None:
+            yield path + key, value
 
 
 def _object(text: str | None) -> dict[str, Any]:

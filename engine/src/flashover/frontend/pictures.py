@@ -5,7 +5,7 @@ what is in the user's newest message is refused. Any other attachment that canno
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from flashover.frontend.decoders import Decoders, File, Result
 from flashover.frontend.fetching import check_size, fetch
 from flashover.frontend.tokenizer import Tokenizer
 from flashover.spec.errors import EngineError, InvalidRequest
+from flashover.spec.naming import setting
 from flashover.spec.vision import VisionConfig
 from flashover.wire.media import Decode, Decoded, Kind, Sizes, Unusable
 from flashover.wire.pictures import Picture, Pixels
@@ -95,6 +96,7 @@ class Eyes:
 
     decoders: Decoders | None = None
     domains: tuple[str, ...] = ()
+    most: Mapping[str, int] = field(default_factory=dict)  # of each kind, in a request
     blind: str = "this checkpoint has no vision tower"
     waiting: Callable[[], AbstractContextManager[object]] = nullcontext  # is entered around each long wait
 
@@ -110,6 +112,12 @@ class Eyes:
             return []
         parts = [at_marks(message["content"], found) for message in messages]
         ordered = [part for own in parts for part in own if isinstance(part, Attachment)]
+        for kind in _PADS:
+            if (count := sum(each.kind == kind for each in ordered)) > self.most.get(kind, count):
+                raise InvalidRequest(
+                    f"This server takes at most {self.most[kind]:,} of a request's {kind}s, and this one has "
+                    f"{count:,}. Send fewer, or restart with a higher {setting('limit_mm_per_prompt')}."
+                )
         outcomes: dict[Attachment, Shown | str] = {}
         tokens = 0
         with self.waiting() if self.decoders else nullcontext():

@@ -79,4 +79,4 @@ def _open_eyes(leader: Leader, settings: Settings, census: Census, limits: Limit
         return Eyes(blind="this server has no room for the vision tower")
     decoders = Decoders(sizes_for(limits.vision, limits))
     leader.others.callback(decoders.close)
-    return Eyes(decoders, settings.allowed_media_domains)
+    return Eyes(decoders, settings.allowed_media_domains, settings.limit_mm_per_prompt or {})

@@ -69,6 +69,7 @@ class Engine:
         chat_template: str | None = None,
         language_model_only: bool = False,
         max_image_tokens: int | None = None,
+        limit_mm_per_prompt: dict[str, Any] | None = None,
         allowed_media_domains: Sequence[str] = (),
     ) -> None:
         given = locals()

@@ -225,6 +225,27 @@ class Object(Kind):
         return value if isinstance(value, dict) else None
 
 
+class MediaCounts(Object):
+    """As in vLLM, a count may stand in an object whose other fields only size a trial run."""
+
+    @property
+    def expected(self) -> str:
+        return 'a JSON object of counts, such as {"image": 4, "video": 0}'
+
+    def parse(self, text: str) -> Any:
+        if re.fullmatch(
+            r"\w+=[0-9]{1,9}(,\s*\w+=[0-9]{1,9})*", text
+        ):  # the spelling of many lines that are still copied
+            return {kind: int(count) for kind, count in re.findall(r"(\w+)=([0-9]+)", text)}
+        return super().parse(text)
+
+    def settle(self, value: Any) -> dict[str, int] | None:
+        if not isinstance(value, dict) or value.keys() - {"image", "video", "audio"}:
+            return None
+        counts = {kind: each.get("count", 999) if isinstance(each, dict) else each for kind, each in value.items()}
+        return counts if all(type(count) is int and count >= 0 for count in counts.values()) else None
+
+
 class Switch(Kind):
     @property
     def expected(self) -> str:

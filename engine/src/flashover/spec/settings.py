@@ -15,6 +15,7 @@ from flashover.spec.kinds import (
     Choice,
     Context,
     Kind,
+    MediaCounts,
     Names,
     Object,
     PerStage,
@@ -130,6 +131,9 @@ class Settings:
     draft_vocabulary: int | None = _setting(None, Tokens(1), "Draft among this many common tokens, and those in use.")
     language_model_only: bool = _setting(False, Switch(), "Leave the vision tower out.")
     max_image_tokens: int | None = _setting(None, Whole(1, 16384), "A larger image is scaled down to this many tokens.")
+    limit_mm_per_prompt: Mapping[str, int] | None = _setting(
+        None, MediaCounts(), 'The most images and videos in a request, such as {"image": 4, "video": 0}.'
+    )
     allowed_media_domains: tuple[str, ...] = _setting(
         (),
         Names(Text("names without a scheme or a port, such as example.com or *.example.com", MEDIA_DOMAIN)),
@@ -148,6 +152,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         _settle(self)
+        if all((self.limit_mm_per_prompt or {}).get(kind) == 0 for kind in ("image", "video")):
+            object.__setattr__(self, "language_model_only", True)
         if self.max_num_seqs and self.max_num_batched_tokens and self.max_num_batched_tokens < self.max_num_seqs:
             raise SettingsError(
                 f"max_num_batched_tokens ({self.max_num_batched_tokens:,}) is below max_num_seqs "

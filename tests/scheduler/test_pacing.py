@@ -98,6 +98,22 @@ def test_a_request_that_runs_alone_is_cut_alike_however_long_steps_take():
     assert tables[0][:4] == ["0:8192"] * 3 + ["0:5424*"]
 
 
+def test_a_step_that_is_long_for_its_copies_does_not_shrink_the_next_ones():
+    def cost(plan):
+        return 0.005 + tokens_of(plan) / 20_000 + 0.3 * any(len(copy.pages) > 99 for copy in plan.beside)
+
+    rig = large(cost=cost, pages=2000, host_snapshots=400, snapshot_cells=32, step_cells=128)
+    rig.add(request(0, 100, 5000), request(1, 64_000, 1))
+    while not rig.updates[1]:
+        rig.step()
+    tokens = rig.scheduler._pace.tokens
+    rig.add(request(2, 9000, 1))
+    while not rig.updates[2]:
+        rig.step()
+        assert rig.scheduler._pace.tokens > 0.9 * tokens
+    assert any(cost(plan) > 0.3 and tokens_of(plan) > 1 for plan in rig.plans)
+
+
 def test_a_short_prompt_passes_a_long_one():
     rig = large().add(request(0, 200_000, 1))
     rig.add(request(1, 500, 1)).drain()

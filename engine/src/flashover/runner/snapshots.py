@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flashover.kernels.graphs import Graphs, Work
 from flashover.offload.pinned import HostMemory, map_bytes
 from flashover.plan.sizes import PAGE_BUFFER, cell_bytes
 from flashover.plan.types import Capacity
@@ -22,8 +23,8 @@ class Snapshots:
         self._by_slot = [_bytes(tensor, capacity.slots) for tensor in by_slot]
         self._by_page = [_bytes(tensor, capacity.pages) for tensor in by_page]
         self._device = device = by_slot[0].device
-        self.widths = [tensor.shape[1] for tensor in self._by_slot + self._by_page]
-        self.size, page = sum(self.widths), sum(self.widths[len(by_slot) :])
+        widths = [tensor.shape[1] for tensor in self._by_slot + self._by_page]
+        self.size, page = sum(widths), sum(widths[len(by_slot) :])
         self._places = torch.empty(capacity.snapshots, self.size, dtype=torch.uint8, device=device)
 
         count = capacity.host_snapshots * capacity.snapshot_cells
@@ -38,13 +39,11 @@ class Snapshots:
         rows = min(count, capacity.pages, max(1, PAGE_BUFFER // cell))
         self._buffer = torch.zeros(rows, cell, dtype=torch.uint8, device=device)
         self._words = [tensor.view(torch.int64) for tensor in self._by_page]
-        self._columns = (
-            self._buffer.view(torch.int64)[:, : page // 8].split([x.shape[1] for x in self._words], 1) if page else ()
-        )
-        self._side = torch.cuda.Stream() if device.type == "cuda" else None
-        if count:  # so that no request waits for these kernels to load
-            with self.copying([Store([capacity.pages - 1], [0]), Fetch([capacity.pages - 1], [0])]):
-                pass
+        self._numbers = torch.full((rows,), capacity.pages - 1, device=device)  # of the pages in the buffer
+        self._side, self._graphs = torch.cuda.Stream() if device.type == "cuda" else None, Graphs()
+        if self._side and rows and page:  # launching a kernel for each tensor would take longer than the link does
+            self._graphs.capture(self._gather, rows)
+            self._graphs.capture(self._scatter, rows)
 
     def copy(self, orders: Sequence[Copy]) -> None:
         for order in orders:
@@ -73,17 +72,35 @@ class Snapshots:
     def _move_pages(self, order: Store | Fetch) -> None:
         most, numbers = len(self._buffer), upload(order.pages, self._device, np.int64)
         for first in range(0, len(numbers), most):
-            pages, cells = numbers[first : first + most], self._spans(order.cells[first : first + most])
-            buffer = [self._buffer[: len(pages)].view(-1)]
-            columns = self._columns if len(pages) == most else [column[: len(pages)] for column in self._columns]
+            count, cells = min(most, len(numbers) - first), self._spans(order.cells[first : first + most])
+            self._numbers[:count] = numbers[first : first + most]
             if isinstance(order, Fetch):
-                _copy(buffer, cells)
-                for words, column in zip(self._words, columns, strict=True):
-                    words.index_copy_(0, pages, column)
+                _copy([self._buffer.view(-1)], cells)
+                self._run(self._scatter, count)
             else:
-                for words, column in zip(self._words, columns, strict=True):
-                    column.copy_(words.index_select(0, pages))
-                _copy(cells, buffer)
+                self._run(self._gather, count)
+                _copy(cells, [self._buffer.view(-1)])
+
+    def _run(self, work: Work, count: int) -> None:
+        if count == len(self._buffer):
+            self._graphs.run(work, count)
+        else:
+            work(count)
+
+    def _gather(self, count: int) -> None:
+        numbers = self._numbers[:count]
+        for words, column in self._columns(count):
+            column.copy_(words.index_select(0, numbers))
+
+    def _scatter(self, count: int) -> None:
+        numbers = self._numbers[:count]
+        for words, column in self._columns(count):
+            words.index_copy_(0, numbers, column)
+
+    def _columns(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each paged tensor, with its part of the buffer's first rows."""
+        widths = [words.shape[1] for words in self._words]
+        return zip(self._words, self._buffer.view(torch.int64)[:count, : sum(widths)].split(widths, 1), strict=True)
 
     def _state(self, slot: int, page: int) -> list[Tensor]:
         return [tensor[slot] for tensor in self._by_slot] + [tensor[page] for tensor in self._by_page]

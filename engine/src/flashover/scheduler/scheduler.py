@@ -45,6 +45,7 @@ class _Flight:
     sent: float
     read: int = 0  # of the prompt tokens, those that have not been run before
     looking: int = 0  # the tower's work, in prompt tokens
+    copying: bool = False  # its time says more about its copies than about its rows
     late: set[Sequence] = field(default_factory=set)  # those whose rows draw only a stand-in
 
 
@@ -145,7 +146,9 @@ class Scheduler:
     def record(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
         flight = self._in_flight.popleft()
-        if flight.looking:
+        if flight.copying:
+            self._pace.record(0, flight.sent, self._clock(), forward=False)
+        elif flight.looking:
             self._pace.record_looking(flight.prompt_tokens + flight.looking, flight.sent, self._clock())
         else:
             self._pace.record(flight.prompt_tokens, flight.sent, self._clock(), flight.decodes)
@@ -212,9 +215,9 @@ class Scheduler:
             tiers.copies, tiers.files, viewing,
         )  # fmt: skip
         tiers.copies, tiers.files = [], []
-        self._in_flight.append(
-            _Flight(owners, bool(decoding), verify, sum(chunks.values()), self._clock(), read, looking)
-        )
+        tokens, moved = sum(chunks.values()), sum(len(x.cells) for x in before + beside if isinstance(x, Store | Fetch))
+        copying = moved > self.limits.step_cells // 8 or (bool(before) and tokens < self._pace.tokens // 2)
+        self._in_flight.append(_Flight(owners, bool(decoding), verify, tokens, self._clock(), read, looking, copying))
         self._steps, self._redrew = self._steps + 1, False
         return plan
 

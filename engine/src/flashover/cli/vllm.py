@@ -78,8 +78,8 @@ _PASSED = """
     max-async-kv-loads-per-step pp-microbatch-min-tokens prefill-schedule-interval prefill-hold-* watermark
     cache-aware-admission-* async-scheduling-depth stream-interval sse-keep-alive-interval max-logprobs
     spec-method spec-model speculative-model mm-encoder-tp-mode mm-encoder-attn-dtype
-    mm-processor-cache-* mm-processor-device mm-shm-* mm-hasher-algorithm mm-tensor-ipc mm-ipc-gpu-memory-gb encoder-cache-size
-    allowed-local-media-path max-lora-rank max-loras max-cpu-loras lora-dtype
+    mm-processor-cache-* mm-processor-device mm-shm-* mm-hasher-algorithm mm-tensor-ipc mm-ipc-gpu-memory-gb
+    encoder-cache-size allowed-local-media-path max-lora-rank max-loras max-cpu-loras lora-dtype
     uvicorn-log-level log-level logging-config log-config-file max-log-len disable-access-log-for-endpoints
     show-hidden-metrics-for-version otlp-traces-endpoint collect-detailed-traces custom-histogram-buckets
     per-request-spec-decode-metrics profiler-config watchdog-config jit-monitor-mode fingerprint-*

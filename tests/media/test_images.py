@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from flashover.media.process import decode
-from flashover.media.scaling import scaled_size
+from flashover.media.scaling import resized, scaled_size
 from flashover.wire.media import Decode, Sizes
 from tests.pictures import noise, saved
 
@@ -38,6 +38,14 @@ def test_sizes_are_the_processor_s_and_never_past_the_most(width, height, tokens
         expected = smart_resize(height, width, 32, 65536, tokens * 1024)[::-1]
         assert found[0] * found[1] <= tokens * 1024
         assert found == expected or expected[0] * expected[1] > tokens * 1024
+
+
+@pytest.mark.parametrize(
+    "size", [(701, 544), (704, 533), (128, 96), (1024, 800), (704, 512), (691, 513), (691, 512), (900, 96)]
+)
+def test_scaling_in_strips_gives_pillow_s_own_pixels(size):
+    image = noise(701, 533)
+    assert resized(image, size).tobytes() == image.resize(size, Image.Resampling.BICUBIC).tobytes()
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import linear
 from transformers import Qwen4ExpVisionConfig, Qwen4ExpVisionModel
 
 from flashover.checkpoint.config.vision import parse_vision
@@ -33,7 +34,9 @@ class Weights:
 def oracle(geometry, width):
     with DEVICE:
         model = randomise(Qwen4ExpVisionModel(Qwen4ExpVisionConfig(**geometry, out_hidden_size=width)))
-    model.requires_grad_(False).patch_embed.proj.weight.normal_(0.0, 0.05)
+    (patches := model.requires_grad_(False).patch_embed.proj).weight.normal_(0.0, 0.05)
+    if DEVICE.type == "cuda":  # cuDNN would round this product to TF32, and without cuDNN it takes a minute
+        model.patch_embed.forward = lambda x: linear(x.to(patches.weight), patches.weight.flatten(1), patches.bias)
     for module in model.modules():
         if isinstance(module, torch.nn.LayerNorm):
             module.weight += 1
@@ -56,8 +59,7 @@ def rows(tower, image, stops=()):
 
 def expected_rows(model, image):
     given = processor()(image, return_tensors="pt").to(DEVICE)
-    with torch.backends.cudnn.flags(enabled=False):  # it would round the patches' product to TF32
-        return model(given.pixel_values, given.image_grid_thw).pooler_output.float()
+    return model(given.pixel_values, given.image_grid_thw).pooler_output.float()
 
 
 def error(found, expected):

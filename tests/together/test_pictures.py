@@ -139,7 +139,7 @@ def test_every_position_agrees_for_images_of_odd_sizes_and_a_video(seeing, step,
     several = said("Look:", IMAGES[0], IMAGES[1], "and", CLIP, IMAGES[2], IMAGES[0], "Well?")
     local.answer(several, said(IMAGES[1]), said("No picture at all."), score_prompt=True)
     local.answer(*[said("Text in the slots that had pictures.")] * 3)
-    assert bool(local.scheduler.load.rounds) == bool(drafts) and not local.runner.viewer.room([])
+    assert bool(local.scheduler.load.rounds) == bool(drafts) and local.runner.viewer.room([]) == (0, 0)
 
 
 def test_a_history_s_images_are_neither_decoded_nor_looked_at_again(seeing):

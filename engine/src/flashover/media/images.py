@@ -4,7 +4,7 @@ from io import BytesIO
 
 from PIL import Image, ImageChops, UnidentifiedImageError
 
-from flashover.media.scaling import check_shape, scaled_size
+from flashover.media.scaling import check_shape, resized, scaled_size
 from flashover.spec.errors import InvalidRequest
 from flashover.wire.media import JPEG_PIXELS, OTHER_PIXELS, Decoded, Sizes
 
@@ -40,7 +40,7 @@ def decode_image(data: bytes, sizes: Sizes) -> tuple[Decoded, list[bytes]]:
     if (turn := _UPRIGHT.get(orientation := _orientation(image))) is not None:
         image = image.transpose(turn)
         width, height = (height, width) if orientation > 4 else (width, height)
-    scaled = _on_white(image).resize((width, height), Image.Resampling.BICUBIC)
+    scaled = resized(_on_white(image), (width, height))
     return Decoded(height // sizes.side, width // sizes.side, [1]), [scaled.tobytes()]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
-from flashover.media.scaling import check_shape, scaled_size
+from flashover.media.scaling import check_shape, resized, scaled_size
 from flashover.spec.errors import InvalidRequest
 from flashover.spec.vision import FRAMES
 from flashover.wire.media import OTHER_PIXELS, VIDEO_FRAMES, Decoded, Sizes
@@ -38,7 +38,7 @@ def decode_video(data: bytes, sizes: Sizes) -> tuple[Decoded, list[bytes]]:
         if not frames and quarters % 2:
             size = size[::-1]
         upright = image.rotate(90 * quarters, expand=True) if quarters else image
-        frames += [upright.resize(size, Image.Resampling.BICUBIC).tobytes()] * repeats
+        frames += [resized(upright, size).tobytes()] * repeats
     together = FRAMES * max(1, sizes.image[1] // (size[0] * size[1]))
     pictures = [frames[first : first + together] for first in range(0, len(frames), together)]
     seconds = [

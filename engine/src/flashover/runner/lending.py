@@ -59,14 +59,15 @@ class Lending:
         self._in_pages_held = wanted
 
     @contextmanager
-    def step(self, tokens: int, for_pictures: int = 0) -> Iterator[bool]:
-        """Make room for a prefill of so many tokens, and so many bytes more. Decoding needs none.
+    def step(self, tokens: int, beside: int = 0, before: int = 0) -> Iterator[bool]:
+        """Make room for a prefill of so many tokens, and for so many bytes `beside` and `before` it.
 
-        Yield whether every expert is on the card.
+        Decoding needs none. Yield whether every expert is on the card.
         """
         cache, store = self._cache, self._store
         workspace = experts.workspace_berths(store.split, tokens, self._capacity.step_tokens, store.record)
-        workspace = min(store.split.workspace, workspace + ceil(for_pictures / store.record))
+        workspace = max(workspace, ceil(before / store.record)) + ceil(beside / store.record)
+        workspace = min(workspace, store.split.workspace)
         held = cache.size - len(self._pieces) * self._piece + self._pieces_beside(workspace) * self._piece
         staging = experts.staging_berths(store.split, tokens, store.count - held, len(store.layers))
         self._spare_workspace(workspace + experts.staging_room(staging, store.sizes))

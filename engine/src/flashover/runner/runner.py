@@ -95,8 +95,8 @@ class Runner:
         viewer, viewing = self.viewer, step.viewing or _NO_VIEWING
         if viewer:
             viewer.drop(viewing.dropped)
-        for_pictures = viewer.room(viewing.looks) if viewer else 0
-        room = lending.step(0 if decoding else tokens, for_pictures) if lending else nullcontext(False)
+        for_pictures = viewer.room(viewing.looks) if viewer else (0, 0)
+        room = lending.step(0 if decoding else tokens, *for_pictures) if lending else nullcontext(False)
         with self.snapshots.copying(step.beside), room as on_card:
             if viewer:
                 viewer.look(viewing.looks)

@@ -18,15 +18,12 @@ class Viewer:
         place = "on the device" if tower.on_card else "in host memory"
         self.summary = f"Vision: the tower is {place}, for images of up to {tokens:,} tokens"
 
-    def room(self, looks: list[Look]) -> int:
-        """An upper bound on the bytes that a step needs for pictures."""
-        if not looks and not self._views:
-            return 0
+    def room(self, looks: list[Look]) -> tuple[int, int]:
+        """Upper bounds on the bytes that a step needs for pictures: throughout, and before its rows run."""
         config, itemsize = self.tower.config, self.tower.dtype.itemsize
-        lasting = sizes.lasting_bytes(config, self._width, self._tokens, itemsize)
-        if not (largest := max((look.picture.tokens for look in looks), default=0)):
-            return lasting
-        return lasting + sizes.passing_bytes(config, self._width, largest, itemsize, self.tower.on_card)
+        largest = max((look.picture.tokens for look in looks), default=0)
+        lasting = sizes.lasting_bytes(config, self._width, self._tokens, itemsize) if looks or self._views else 0
+        return lasting, largest and sizes.passing_bytes(config, self._width, largest, itemsize, self.tower.on_card)
 
     def drop(self, digests: list[bytes]) -> None:
         for digest in digests:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from flashover.checkpoint.config.quantisation import KNOWN, Declared
 from flashover.checkpoint.ledger import FLOATS, Ledger, mismatch, missing
+from flashover.checkpoint.safetensors import Stored
 from flashover.spec.errors import CheckpointError
 from flashover.spec.formats import DENSE, NVFP4, Format
 
@@ -137,16 +138,37 @@ def _gptq(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layou
             f"The tensor {name} is packed as GPTQ, and config.json has no quantization_config that says how its zeros "
             "are stored. Copy quantize_config.json into config.json under that name."
         )
-    each = 32 // _bits(ledger, name, columns, axis=0)
-    if rows % each:
-        raise unknown_format(name, f"GPTQ for a weight of {list(shape)}, which does not fill its words")
-    ledger.look(name, ("I32",), (columns // each, rows))
     groups = (*ledger.look(f"{module}.scales", FLOATS).shape, 0)[0]
+    stored = _padded_columns(ledger.unclaimed[name], ledger.look(f"{module}.qzeros", ("I32",)), shape, groups)
+    each = 32 // _bits(ledger, name, stored, axis=0)
+    if rows % each or columns % each:
+        raise unknown_format(name, f"GPTQ for a weight of {list(shape)}, which does not fill its words")
+    ledger.look(name, ("I32",), (stored // each, rows))
     ledger.look(f"{module}.scales", FLOATS, (groups, rows))
     ledger.look(f"{module}.qzeros", ("I32",), (groups, rows // each))
-    block = _block(ledger, f"{module}.scales", shape, (rows, groups), declared)
+    block = _block(ledger, f"{module}.scales", (rows, stored), (rows, groups), declared)
+    block = block[0], min(block[1], columns)
     format = Format("int4", block) if each == 8 else _int8_format(name, columns, block, zeros=True)
     return Layout(declared.gptq, format, ("qweight", "scales", "qzeros"))
+
+
+def _padded_columns(codes: Stored, zeros: Stored, shape: Pair, groups: int) -> int:
+    """AutoRound pads a matrix to whole groups if it quantises it outside the model, as it does the MTP layer's."""
+    rows, columns = shape
+    match codes.shape, zeros.shape:
+        case (words, _), (_, zero_words) if zero_words and groups:
+            stored = words * (rows // zero_words)
+            if stored % groups == 0 and 0 < stored - columns < stored // groups:
+                return stored
+    return columns
+
+
+def without_padding(layout: Layout, shape: Pair, codes: Stored) -> Stored:
+    """The padding of GPTQ's codes is their last words, and is never read."""
+    if layout.spelling not in ("gptq", "gptq_v2"):
+        return codes
+    words = shape[1] // (8 if layout.format.kind == "int4" else 4)
+    return Stored(codes.dtype, (words, shape[0]), (0, 4 * words * shape[0]), codes.file, codes.start)
 
 
 def _compressed_integers(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layout:

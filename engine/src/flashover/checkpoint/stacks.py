@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flashover.checkpoint.config.quantisation import Declared
 from flashover.checkpoint.ledger import FLOATS, Ledger, missing
-from flashover.checkpoint.recognise import Layout, Pair, has_weight, recognise, unknown_format
+from flashover.checkpoint.recognise import Layout, Pair, has_weight, recognise, unknown_format, without_padding
 from flashover.checkpoint.safetensors import Stored
 from flashover.spec.config import ModelConfig
 from flashover.spec.errors import CheckpointError
@@ -23,7 +23,13 @@ class Stack:
 
 def claim_linear(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Stack:
     layout = recognise(ledger, module, shape, declared)
-    return Stack(layout, shape, tuple([ledger.unclaimed.pop(f"{module}.{part}")] for part in layout.parts))
+    return _stack(layout, shape, [[ledger.unclaimed.pop(f"{module}.{part}")] for part in layout.parts])
+
+
+def _stack(layout: Layout, shape: Pair, parts: list[list[Stored]]) -> Stack:
+    if without_padding(layout, shape, parts[0][0]).shape != parts[0][0].shape:
+        parts[0] = [without_padding(layout, shape, codes) for codes in parts[0]]
+    return Stack(layout, shape, tuple(parts))
 
 
 def claim_experts(ledger: Ledger, module: str, config: ModelConfig, declared: Declared, skim: bool) -> dict[str, Stack]:
@@ -98,4 +104,4 @@ def _gather(ledger: Ledger, module: str, projection: str, count: int, shape: Pai
         and layout.format.kind in ("int4", "blocks")
     ):
         raise missing(f"{module}.0.{projection}.weight_zero_point", ", though the next expert has one")
-    return Stack(layout, shape, tuple(parts))
+    return _stack(layout, shape, parts)

@@ -34,7 +34,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def write_mmproj(path, tower, width=gguf_files.GEOMETRY["hidden_size"], quantised=False):
+def write_mmproj(path, tower, width=gguf_files.GEOMETRY["hidden_size"], quantised=False, **more):
     """The names are those of the `gguf` package's own table, but for the few that llama.cpp's converter spells out."""
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, TOWER["depth"]), {}
     own = {"merger.norm": "v.post_ln", "merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"}
@@ -49,7 +49,7 @@ def write_mmproj(path, tower, width=gguf_files.GEOMETRY["hidden_size"], quantise
     keys = {"block_count": TOWER["depth"], "embedding_length": 64, "attention.head_count": 2, "patch_size": 16}
     keys |= {"feed_forward_length": TOWER["intermediate_size"], "image_size": 80, "projection_dim": width}
     keys = {f"clip.vision.{key}": value for key, value in keys.items()} | {"clip.projector_type": "qwen3vl_merger"}
-    gguf_files.write(path, keys, tensors, "clip")
+    gguf_files.write(path, keys | more, tensors, "clip")
 
 
 def assert_holds(folder, tower, tolerance):
@@ -72,6 +72,11 @@ def test_the_tower_is_that_of_the_file_which_suits_and_is_not_quantised(folder, 
     assert_holds(folder, tower, 0.005)
     write_mmproj(folder / "Model.mmproj-f32.gguf", tower)
     assert_holds(folder, tower, 0)
+
+
+def test_the_tower_of_another_model_that_is_as_wide_is_not_taken(folder, sighted):
+    write_mmproj(folder / "mmproj-F16.gguf", sighted[1], **{"general.name": "Another model"})
+    assert not open_checkpoint(folder).has_vision
 
 
 def test_a_file_that_is_cut_off_leaves_the_text_model(folder, sighted):

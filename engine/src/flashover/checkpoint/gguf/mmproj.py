@@ -51,7 +51,9 @@ def find_mmproj(files: Files, model: Gguf, width: int) -> Gguf | None:
         return file.keys.get("general.name") != model.keys.get("general.name"), quantised
 
     faults: list[CheckpointError] = []
-    found = min((file for file in _readable(files, model, faults) if _suits(file, width)), key=rank, default=None)
+    found = min(
+        (file for file in _readable(files, model, faults) if _suits(file, model, width)), key=rank, default=None
+    )
     if found is None and faults:
         raise faults[0]
     return found
@@ -78,7 +80,12 @@ def _readable(files: Files, model: Gguf, faults: list[CheckpointError]) -> Itera
             faults.append(error)
 
 
-def _suits(file: Gguf, width: int) -> bool:
+def _suits(file: Gguf, model: Gguf, width: int) -> bool:
+    """Another of Qwen's models can be as wide, and its tower would load and show this one nonsense."""
+    published, named = parse_vision({}), file.keys.get("general.name") == model.keys.get("general.name")
+    geometry = tuple(file.keys.get(f"clip.vision.{_INTEGERS[key]}") for key in ("depth", "hidden_size"))
+    if not named and geometry != (published.depth, published.hidden):
+        return False
     projector = file.keys.get("clip.projector_type") or file.keys.get("clip.vision.projector_type")
     deepstack = any(".deepstack" in name for name in file.tensors)
     return projector == _PROJECTOR and file.keys.get("clip.vision.projection_dim") == width and not deepstack

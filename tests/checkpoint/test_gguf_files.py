@@ -9,11 +9,13 @@ import gguf
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
+from typer.testing import CliRunner
 
 from flashover.checkpoint.gguf.finding import choose_model
 from flashover.checkpoint.hub import Repository
 from flashover.checkpoint.opening import DEMO, open_checkpoint, open_files, reopen_checkpoint
 from flashover.checkpoint.summary import summarise
+from flashover.cli import app
 from flashover.frontend.template import ChatTemplate
 from flashover.frontend.tokenizer import Tokenizer
 from flashover.spec.errors import CheckpointError
@@ -81,12 +83,27 @@ def test_an_mtp_file_beside_the_model_is_used_and_a_faulty_one_stops_nothing(wri
     write("mtp-another-Q8_0.gguf", architecture="llama")
     assert not open_checkpoint(str(file)).has_mtp and not open_checkpoint(str(file)).census.mtp_fault
     side = write("MTP/mtp-model-Q4_0.gguf", mtp=True)
-    for name in file, f"{tmp_path}:Q4_K_XL":
+    for name in file, file.parent, f"{file.parent}:Q4_K_XL", f"{tmp_path}:Q4_K_XL":
         found = open_checkpoint(str(name))
         assert found.has_mtp and reopen_checkpoint(found.location, found.raw_config).has_mtp
     assert "name the model's own file" in refusal(side)
     os.truncate(side, side.stat().st_size - 100)
     assert "mtp-model-Q4_0.gguf is truncated" in open_checkpoint(str(file)).census.mtp_fault
+    shown = " ".join(CliRunner().invoke(app, ["inspect", str(file)]).output.split())
+    assert "mtp-model-Q4_0.gguf is truncated" in shown and "every tensor is there" not in shown
+
+
+@pytest.mark.parametrize(
+    "address, name",
+    [
+        ("hf.co/org/m-GGUF:Q4_0", "org/m-GGUF:Q4_0"),
+        ("hf://org/m/Q4_0/m.gguf", "org/m:Q4_0/m.gguf"),
+        ("https://huggingface.co/org/m/tree/main", "org/m"),
+        ("https://huggingface.co/org/m/resolve/main/Q4_0/m.gguf?download=true", "org/m:Q4_0/m.gguf"),
+    ],
+)
+def test_an_address_on_the_hub_is_answered_with_the_model_s_name(address, name):
+    assert refusal(address).endswith(f"name it as {name}.")
 
 
 PUBLISHED = [

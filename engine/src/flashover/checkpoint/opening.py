@@ -15,7 +15,7 @@ from flashover.checkpoint.config.overrides import Overrides, apply_overrides
 from flashover.checkpoint.config.text import parse_config, text_fields
 from flashover.checkpoint.files import Files, Folder, read_json
 from flashover.checkpoint.gguf import inventory as gguf_inventory
-from flashover.checkpoint.gguf.finding import SUFFIX, choose_model, read_model
+from flashover.checkpoint.gguf.finding import SUFFIX, choose_model, is_quant, read_model
 from flashover.checkpoint.gguf.keys import model_config, sampling_defaults
 from flashover.checkpoint.gguf.texts import Texts
 from flashover.checkpoint.inventory import Inventory, take_inventory
@@ -32,6 +32,11 @@ log = logging.getLogger(__name__)
 DEMO = Path(__file__).parents[1] / "demo"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ADDRESS = re.compile(  # as a browser, Ollama or Hugging Face's own tools spell a model
+    rf"(?:hf://|(?:https?://)?(?:hf|huggingface)\.co/)({_HUB_NAME.pattern})"
+    r"(?:(?::|/(?:blob|resolve|tree)/[^/]+/?|/)([^?]*))?(?:\?.*)?",
+    re.ASCII,
+)
 _Change = Callable[[dict[str, Any]], dict[str, Any]]  # from the files' own configuration to the one that is used
 
 
@@ -110,23 +115,33 @@ def find_locally(model: str) -> tuple[Folder, str]:
     """Return a folder, and what names the wanted GGUF model in it, if anything does."""
     path = DEMO if model == "demo" else Path(os.path.expanduser(model))
     if model and os.path.isdir(path):
-        return Folder(path.resolve()), ""
+        return _within(Folder(path.resolve()), "")
     if path.name.lower().endswith(SUFFIX) and os.path.lexists(path):
-        folder = path.parent.resolve()  # a cache's file is a link to a blob, and the other parts are beside the link
-        if f"-{folder.name}-" in f"-{path.stem}-":  # a repository's folder for one quant, whose MTP file is above it
-            return Folder(folder.parent), f"{folder.name}/{path.name}"
-        return Folder(folder), path.name
+        # A cache's file is a link to a blob, and the other parts are beside the link.
+        return _within(Folder(path.parent.resolve()), path.name)
     if os.path.isfile(path):
         raise CheckpointError(
             f"{model} is a file. Name a .gguf file, or the folder that holds config.json and the .safetensors files."
         )
     before, _, wanted = os.path.expanduser(model).rpartition(":")
     if before and os.path.isdir(before):
-        return Folder(Path(before).resolve()), wanted
+        return _within(Folder(Path(before).resolve()), wanted)
+    if address := _HUB_ADDRESS.fullmatch(model):
+        name = address[1] + (f":{address[2]}" if address[2] else "")
+        raise CheckpointError(f"There is no file or folder {model!r}. If it is on Hugging Face, name it as {name}.")
     raise CheckpointError(
         f"There is no {'file' if model.lower().endswith(SUFFIX) else 'folder'} {model!r}. Name a checkpoint's folder, "
         "a .gguf file, a Hugging Face model such as Qwen/Qwen3.8-Flash-Next-FP8, demo, or synthetic:nvfp4."
     )
+
+
+def _within(folder: Folder, wanted: str) -> tuple[Folder, str]:
+    """A repository's folder for one quant has its MTP and mmproj files above it."""
+    name = folder.path.name
+    first = choose_model(folder, wanted) if is_quant(name) else None
+    if first and "/" not in first and f"-{name}-" in f"-{first[: -len(SUFFIX)]}-":
+        return Folder(folder.path.parent), f"{name}/{first}"
+    return folder, wanted
 
 
 def _find(model: str, asked: HubOptions) -> "tuple[Folder | Repository, str]":

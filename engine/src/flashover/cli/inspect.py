@@ -54,7 +54,7 @@ def inspect(
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for heading, text in (*_model_rows(summary), *_storage_rows(summary["storage"])):
+    for heading, text in (*_model_rows(summary), *_storage_rows(summary)):
         table.add_row(heading, Text(text))
     Console().print(table)
 
@@ -74,20 +74,28 @@ def _model_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Dense weights", ", ".join(summary["dense_formats"])
     for table in summary["ple_tables"]:
         yield "PLE table", f"layer {table['layer']}: {table['rows']:,} rows of {table['width']}, {table['dtype']}"
-    if summary["vision_fault"]:
-        yield "Vision tower", f"Skipped. {summary['vision_fault']}"
+    for part, fault in _faults(summary).items():
+        yield part, f"Skipped. {fault}"
     yield "Stop tokens", ", ".join(map(str, summary["stop_tokens"])) or "none"
 
 
-def _storage_rows(storage: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
-    if storage is None:
+def _faults(summary: dict[str, Any]) -> dict[str, str]:
+    parts = {"MTP layer": summary["mtp_fault"], "Vision tower": summary["vision_fault"]}
+    return {part: fault for part, fault in parts.items() if fault}
+
+
+def _storage_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if (storage := summary["storage"]) is None:
         yield "Status", "Synthetic: the weights are made at load time."
         return
     yield "Files", f"{storage['files']:,}, with {storage['tensors']:,} tensors and {in_units(storage['bytes'])}"
     for heading in ("Loaded", "Skipped"):
         for index, (part, size) in enumerate(storage[heading.lower()].items()):
             yield "" if index else heading, f"{in_units(size):>10}  {_PARTS[part]}"
-    yield "Status", "Whole: every tensor is there, with the right type and shape."
+    if _faults(summary):
+        yield "Status", "The text model is whole, but a part that is named above is not."
+    else:
+        yield "Status", "Whole: every tensor is there, with the right type and shape."
 
 
 def _runs(layers: list[int]) -> str:

@@ -98,6 +98,10 @@ def read_model(files: Files, first: str, architecture: str = ARCHITECTURE) -> Gg
     return Gguf(first, keys, tensors, {name: header.data_bytes for name, header in zip(names, headers, strict=True)})
 
 
+def is_quant(name: str) -> bool:
+    return _QUANT.search(name) is not None
+
+
 def first_part(path: str) -> str:
     return _part(match, 1) if (match := _PART.fullmatch(path)) else path
 

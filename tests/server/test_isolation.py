@@ -55,6 +55,15 @@ def grammar_processes(server):
     return {pid for pid, _, command in processes() if pid in own and "flashover.grammar" in command}
 
 
+def has_ended(pid):
+    """A killed process loses its command line at once, but keeps its sockets until its last thread has had a turn."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+    return "State:\tZ" in status and "Threads:\t1\n" in status
+
+
 def peak_memories(server):
     found = {}
     for pid in family(server.process.pid):
@@ -143,10 +152,10 @@ def test_work_on_a_grammar_is_shared_holds_up_no_other_and_ends_when_its_clients
 
 def test_requests_go_on_after_every_grammar_s_process_is_killed(server):
     assert complete(server, guided_json=BOOLEAN).status_code == 200
-    for pid in grammar_processes(server):
+    for pid in (killed := grammar_processes(server)):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not grammar_processes(server))
+    eventually(lambda: all(map(has_ended, killed)))
     assert complete(server, guided_json=BOOLEAN).status_code == 200
 
 

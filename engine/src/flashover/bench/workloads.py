@@ -110,7 +110,8 @@ WORKLOADS = (
     Workload("flow-4x64k", "4 x 64K", "flow", 4, 64 * _K, 320),
     Workload("flow-8x16k", "8 x 16K", "flow", 8, 16 * _K, 320),
     Workload("turn", f"A turn that adds {TURN} tokens to a history of 64K", "turn", 1, 64 * _K, (TURNS + 1) * TURN),
-    Workload("agents", "16 agents that grow from 20K to 64K", "agents", 16, 64 * _K, 32),
+    # Answers are cached and streamed from their second token on. Longer ones only keep the prompts' steps small.
+    Workload("agents", "16 agents that grow from 20K to 64K", "agents", 16, 64 * _K, 2),
     Workload("resume-host", "The next turn of a history of 64K in host memory", "resume", 1, 64 * _K, 3 * TURN),
     Workload("resume-disk", "The next turn of a history of 64K on disk", "resume", 1, 64 * _K, 3 * TURN),
 )

@@ -62,7 +62,7 @@ class ExpertFiles:
         if checkpoint.inventory is None:
             self._scratch = self._new_scratch()
         order = ReaderOrder(
-            checkpoint.location, checkpoint.raw_config, dtype, self._origin.is_cuda, self.layers.start,
+            checkpoint.location, checkpoint.raw_config, dtype, self._origin.is_cuda, list(self.layers),
             self.experts.start, len(self.experts), len(self._origin), self._shared, self._scratch,
         )  # fmt: skip
         self._reader = reader = subprocess.Popen(

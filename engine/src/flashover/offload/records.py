@@ -56,6 +56,12 @@ class RecordLayout:
         stack, place, _ = PROJECTIONS[projection]
         self._view(records, stack).map(lambda _, part: part[:, place]).copy_(piece)
 
+    def bytes_of(self, projection: Projection, name: PartName) -> slice:
+        """Where a record has one part of one projection."""
+        stack, place, each = PROJECTIONS[projection]
+        start, size = self.starts[stack, name], self.samples[stack].part(name).nbytes // each
+        return slice(start + place * size, start + (place + 1) * size)
+
     def _view(self, records: Tensor, stack: int) -> Packed:
         def view(name: PartName, sample: Tensor) -> Tensor:
             start = self.starts[stack, name]

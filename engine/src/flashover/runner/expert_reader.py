@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import cache
+from itertools import product
 from typing import NoReturn
 
 import msgspec
@@ -18,8 +18,10 @@ from flashover.checkpoint.opening import reopen_checkpoint
 from flashover.kernels.twins import experts as twin
 from flashover.offload.records import PROJECTIONS, Arrange, RecordLayout
 from flashover.spec.errors import FlashoverError
-from flashover.spec.formats import ExpertFormats
+from flashover.spec.formats import Format
+from flashover.spec.shapes import expert_shapes
 from flashover.weights import open_weights
+from flashover.weights.shuffle import Shuffle
 from flashover.weights.source import Projection, WeightSource
 from flashover.wire.experts import ANSWERED, ASKED, LAYER, PULSE, Landing, ReaderOrder
 from flashover.wire.fence import fence
@@ -37,11 +39,16 @@ class ExpertReader:
         self._landing = Landing(order.shared, order.experts, order.record)
         self._records = torch.from_numpy(self._landing.records)
         self._arrange: Arrange = twin.arrange_experts
-        if order.gpu:
-            from flashover.kernels.gpu import unpack  # Triton is not installed beside a CPU build of torch
+        self._shuffles: dict[tuple[Format, Projection], Shuffle] = {}
+        config, kinds = self._checkpoint.config, set(map(self._checkpoint.census.formats_of, order.layers))
+        if order.gpu and order.scratch is None:
+            from flashover.kernels.gpu import planes, unpack  # Triton is not installed beside a CPU build of torch
 
             self._arrange = unpack.arrange_experts
-        self._layout = cache(self._new_layout)
+            for formats, name in product(kinds, PROJECTIONS):
+                if (format := formats.of(name)).kind == "blocks":
+                    self._shuffles[format, name] = planes.shuffle_of(format, expert_shapes(config)[name][1])
+        self._layouts = {formats: RecordLayout.of(config, formats, self._arrange, self._dtype) for formats in kinds}
         self._own = threading.local()
         self._pool = ThreadPoolExecutor(_THREADS)
 
@@ -70,14 +77,14 @@ class ExpertReader:
             self._own.source = open_weights(self._checkpoint, torch.device("cpu"))
         return self._own.source
 
-    def _new_layout(self, formats: ExpertFormats) -> RecordLayout:
-        return RecordLayout.of(self._checkpoint.config, formats, self._arrange, self._dtype)
-
     def _convert(self, layer: int, at: int, projection: Projection) -> None:
-        index, expert = self._order.first_layer + layer, self._order.first_expert + at
-        piece = self._arrange(self._source().experts(index, projection, range(expert, expert + 1)), self._dtype)
-        layout = self._layout(self._checkpoint.census.formats_of(index))
-        layout.write(self._records[layer % 2, at : at + 1], projection, piece)
+        index, expert = self._order.layers[layer], self._order.first_expert + at
+        piece = self._source().experts(index, projection, range(expert, expert + 1))
+        layout = self._layouts[self._checkpoint.census.formats_of(index)]
+        if shuffle := self._shuffles.get((piece.format, projection)):
+            shuffle(piece.codes, self._landing.records[layer % 2, at, layout.bytes_of(projection, "codes")])
+        else:
+            layout.write(self._records[layer % 2, at : at + 1], projection, self._arrange(piece, self._dtype))
 
     def _copy(self, file: int, layer: int, at: int) -> None:
         order = self._order

@@ -15,6 +15,11 @@ from pathlib import Path
 _PROBE = "#include <Python.h>\nint probe(void) { return PY_MINOR_VERSION; }\n"
 
 
+def find() -> str | None:
+    named = os.environ.get("CC")
+    return shutil.which("gcc") or shutil.which("clang") if named is None else shutil.which(named)
+
+
 def why_unusable() -> str | None:
     """Say what stops this interpreter from building and loading an extension, and how to mend it."""
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -22,8 +27,7 @@ def why_unusable() -> str | None:
         f"On Debian and Ubuntu, run `apt install gcc libc6-dev python{version}-dev`, and on Red Hat "
         f"`dnf install gcc python{version}-devel`. CC names another compiler."
     )
-    named = os.environ.get("CC")
-    compiler = shutil.which("gcc") or shutil.which("clang") if named is None else shutil.which(named)
+    named, compiler = os.environ.get("CC"), find()
     if compiler is None:
         absent = "there is no gcc or clang on PATH" if named is None else f"CC is {named!r}, which is not a program"
         return f"Triton needs a C compiler to run kernels on a GPU, and {absent}. {remedy}"

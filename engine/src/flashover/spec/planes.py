@@ -48,6 +48,11 @@ class Planes:
     slope: int
     intercept: int
 
+    def bands(self, columns: int) -> list[int]:
+        """The lanes of each span of each plane, in the order of memory."""
+        own = self.low, self.high, self.signs, self.scale, self.multipliers, self.minimums, self.offset_scale
+        return [plane.lanes for plane in own if plane.bits for _ in range(plane.words(columns) // plane.lanes)]
+
 
 @cache
 def planes_of(type: BlockType, columns: int) -> Planes:

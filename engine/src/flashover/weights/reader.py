@@ -62,7 +62,10 @@ class Reader:
 
     def stacks(self, bundles: Iterable[Bundle]) -> list[Tensor]:
         """Return each bundle as [count, *shape] on the device."""
-        return list(self._stream(bundles, self._now, 2))
+        bundles = list(bundles)
+        if self._device.type != "cpu" or sum(tensor.bytes for bundle in bundles for tensor in bundle) > _TASK:
+            return list(self._stream(bundles, self._now, 2))
+        return [self._read_here(bundle) for bundle in bundles]
 
     def stream(self, bundles: Iterable[Bundle]) -> Iterator[Tensor]:
         """Start reading, and give the `stacks` one by one. Later ones are read while the caller repacks this one."""
@@ -77,6 +80,12 @@ class Reader:
         memory = torch.empty(tensor.bytes, dtype=torch.uint8)
         self.fill([tensor], memory)
         return memory.view(_DTYPES[tensor.dtype]).view(tensor.shape)
+
+    def _read_here(self, bundle: Bundle) -> Tensor:
+        """For so few bytes as one expert has, threads and staging would take longer than the reading."""
+        stack = torch.empty(len(bundle), *bundle[0].shape, dtype=_DTYPES[bundle[0].dtype], device=self._device)
+        self._run(_spans(bundle, 0, 0, stack.nbytes), stack.view(-1).view(torch.uint8).numpy().data)
+        return stack
 
     def _stream(self, bundles: Iterable[Bundle], pool: Executor, depth: int) -> Iterator[Tensor]:
         starting = (self._start(parts, pool) for parts in _pack(bundles))

@@ -6,7 +6,7 @@ from torch import Tensor
 from flashover.checkpoint.recognise import Layout
 from flashover.spec.blocks import GGUF_TYPES
 from flashover.spec.formats import Format
-from flashover.weights.blocks import decode_scales, read_field
+from flashover.weights.blocks import decode_scales
 from flashover.weights.packed import Packed
 
 
@@ -74,10 +74,20 @@ def _from_gguf(format: Format, codes: Tensor, factor: Tensor) -> Packed:
     if format.kind == "fp8":
         return Packed(format, codes, factor.view(-1, 1, 1))
     if format.kind == "nvfp4":
-        type = GGUF_TYPES["NVFP4"]
-        nibbles, scales = (read_field(codes, type, field) for field in (type.codes, type.scale))
-        return Packed(format, nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales, factor=factor)
+        # A block is four scales, and eight bytes for each. Those have columns 0 to 7 low, and columns 8 to 15 high.
+        blocks = codes.unflatten(-1, (-1, GGUF_TYPES["NVFP4"].bytes))
+        words = blocks[..., 4:].flatten(2).contiguous().view(torch.int64)
+        paired = _gather_nibbles(words).bitwise_or_(_gather_nibbles(words >> 4).bitwise_left_shift_(32))
+        return Packed(format, paired.view(torch.uint8), blocks[..., :4].flatten(2).contiguous(), factor=factor)
     return Packed(format, codes)
+
+
+def _gather_nibbles(words: Tensor) -> Tensor:
+    """Move the low nibbles of each int64's bytes into its lower half, in order."""
+    words = words & 0x0F0F0F0F0F0F0F0F
+    for distance, mask in (4, 0x00FF00FF00FF00FF), (8, 0x0000FFFF0000FFFF), (16, 0xFFFFFFFF):
+        words.bitwise_or_(words >> distance).bitwise_and_(mask)
+    return words
 
 
 def _awq_codes(words: Tensor) -> Tensor:

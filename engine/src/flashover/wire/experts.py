@@ -19,7 +19,7 @@ class ReaderOrder(Struct, frozen=True):
     raw_config: dict[str, Any]
     dtype: str
     gpu: bool  # which decides how weights are arranged
-    first_layer: int
+    layers: list[int]
     first_expert: int
     experts: int  # of each layer
     record: int  # bytes

@@ -16,9 +16,11 @@ from triton.language import constexpr
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, decode_scale, member
 from flashover.spec.blocks import BlockType
+from flashover.spec.formats import Format
 from flashover.spec.planes import RUN, Plane, Planes, planes_of
 from flashover.weights.blocks import grid_of, read_field, read_signs
 from flashover.weights.packed import Packed
+from flashover.weights.shuffle import Shuffle
 
 _SHARED_GRID = 16 << 10  # bytes. Only the 1-bit types have a larger grid
 
@@ -46,6 +48,16 @@ def arrange_blocks(packed: Packed) -> Packed:
         if field := getattr(type, name):
             put(getattr(planes, name), read_field(blocks, type, field))
     return Packed(packed.format, words.view(count, rows, -1))
+
+
+@cache
+def shuffle_of(format: Format, columns: int) -> Shuffle:
+    """`arrange_blocks` for one weight on the CPU, at ten times the speed. A card waits for that of a missing expert."""
+    type = format.block_type
+    bands = planes_of(type, columns).bands(columns)
+    return Shuffle(
+        lambda rows: arrange_blocks(Packed(format, rows[:, None])).codes[:, 0], type.row_bytes(columns), bands
+    )
 
 
 def _fill(words: Tensor, plane: Plane, elements: Tensor) -> None:

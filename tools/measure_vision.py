@@ -1,6 +1,8 @@
-"""Times images on a running server: the first token, and the gaps that they leave in another answer's stream.
+"""Times images on a server: the first token, and the gaps that they leave in another answer's stream.
 
 python -m tools.measure_vision [URL]
+
+It waits for the server to be ready, and prints each figure as soon as it has it.
 """
 
 import base64
@@ -9,7 +11,9 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from io import BytesIO
 from random import Random
 from statistics import median
@@ -17,39 +21,74 @@ from statistics import median
 import httpx
 from PIL import Image, ImageDraw
 
-REPEATS = 7
+REPEATS, SECONDS = 7, 1.5  # a figure is the median of so many requests, or of those that begin within this time
+TO_LISTEN, TO_LOAD = 60.0, 1800.0  # seconds that the server has
 _RNG = Random()  # no run meets another's cached prefixes
 
+Part = dict[str, object]
+Maker = Callable[[], bytes]  # of a request's body
 
-def request(*parts: object, max_tokens: int = 1) -> bytes:
+
+def request(*parts: Part, max_tokens: int = 1) -> bytes:
     body = {"messages": [{"role": "user", "content": parts}], "max_tokens": max_tokens, "ignore_eos": True}
     return json.dumps(body | {"stream": True, "logprobs": max_tokens > 1}).encode()
 
 
-def words(count: int) -> dict[str, str]:
+def words(count: int) -> Part:
     """Each digit is a token."""
     return {"type": "text", "text": "".join(_RNG.choices("0123456789", k=count))}
 
 
-def picture(width: int, height: int, format: str) -> dict[str, object]:
-    """A screen full of text."""
-    image, file = Image.new("RGB", (width, height), (30, 30, 40)), BytesIO()
-    for top in range(0, height, 22):
-        line = " ".join(f"{_RNG.getrandbits(_RNG.randint(8, 32)):x}" for _ in range(_RNG.randint(1, width // 60)))
+def screen() -> Image.Image:
+    """One of 1080p, full of text."""
+    image = Image.new("RGB", (1920, 1080), (30, 30, 40))
+    for top in range(0, image.height, 22):
+        line = " ".join(f"{_RNG.getrandbits(_RNG.randint(8, 32)):x}" for _ in range(_RNG.randint(1, 32)))
         ImageDraw.Draw(image).text((10, top), line, (200, _RNG.randint(120, 220), 160), font_size=16)
-    image.save(file, format)
-    return {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(file.getvalue()).decode()}"}}
+    return image
 
 
-def tokens(client: httpx.Client, body: bytes) -> Iterator[float]:
+def saved(image: Image.Image, format: str) -> bytes:
+    image.save(file := BytesIO(), format)
+    return file.getvalue()
+
+
+def unseen(file: bytes) -> Part:
+    """The server knows an image by its file, so a few bytes after the end make a new one."""
+    url = f"data:;base64,{base64.b64encode(file + _RNG.randbytes(12)).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def wait_for(client: httpx.Client) -> None:
+    """A server listens while it loads, so one that stops listening has failed."""
+    began, heard = time.monotonic(), False
+    while time.monotonic() - began < (TO_LOAD if heard else TO_LISTEN):
+        try:
+            if client.get("/health").is_success:
+                return
+            heard = True
+        except httpx.TransportError:
+            if heard:
+                sys.exit(f"The server at {client.base_url} ended before it was ready. Its log says why.")
+        time.sleep(0.1)
+    sys.exit(f"No server became ready at {client.base_url}. Start `flashover serve`, or give its URL.")
+
+
+def checked(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        sys.exit(f"The server answered {response.status_code}: {response.read().decode()}")
+    return response
+
+
+def tokens(client: httpx.Client, body: bytes) -> Generator[float]:
     """Yield when each event arrives that follows a step."""
     with client.stream("POST", "/v1/chat/completions", content=body) as response:
-        response.raise_for_status()
-        for line in response.iter_lines():
-            if line.startswith("data: {") and any(
-                map(json.loads(line[6:])["choices"][0].get, ("finish_reason", "logprobs"))
-            ):
-                yield time.perf_counter()
+        for line in checked(response).iter_lines():
+            if line.startswith("data: {"):
+                if error := (event := json.loads(line[6:])).get("error"):
+                    sys.exit(f"The server failed: {error['message']}")
+                if any(map(event["choices"][0].get, ("finish_reason", "logprobs"))):
+                    yield time.perf_counter()
 
 
 def first_token(client: httpx.Client, body: bytes) -> float:
@@ -57,41 +96,66 @@ def first_token(client: httpx.Client, body: bytes) -> float:
     return first - sent
 
 
-def beside_a_stream(client: httpx.Client, bodies: list[bytes]) -> tuple[float, float]:
-    """Return the median wait for a first token, and the stream's longest gap."""
-    moments, started, done = list[float](), threading.Event(), threading.Event()
+def counting(client: httpx.Client, body: bytes) -> float:
+    sent = time.perf_counter()
+    checked(client.post("/tokenize", content=body))
+    return time.perf_counter() - sent
 
-    def listen() -> None:
-        for moment in tokens(client, request(words(50), max_tokens=4000)):
+
+def usual(client: httpx.Client, make: Maker, timed: Callable[[httpx.Client, bytes], float] = first_token) -> float:
+    times = list[float]()
+    while len(times) < REPEATS and sum(times) < SECONDS:
+        times.append(timed(client, make()))
+    return median(times)
+
+
+def beside_a_stream(client: httpx.Client, make: Maker) -> tuple[float, float]:
+    """Return the usual wait for a first token, and the stream's longest gap."""
+    stream, done = tokens(client, request(words(50), max_tokens=4000)), threading.Event()
+
+    def listen(moments: list[float]) -> list[float]:
+        for moment in stream:
             moments.append(moment)
-            started.set()
             if done.is_set():
-                return
+                break
+        return moments
 
-    (listener := threading.Thread(target=listen)).start()
-    started.wait(60)
-    waits = [first_token(client, body) for body in bodies]
-    done.set()
-    listener.join()
-    return median(waits), max(later - earlier for earlier, later in itertools.pairwise(moments))
+    with ThreadPoolExecutor(1) as thread, closing(stream):
+        heard = thread.submit(listen, [next(stream)])
+        try:
+            wait = usual(client, make)
+        finally:
+            done.set()
+            moments = heard.result()
+    return wait, max(later - earlier for earlier, later in itertools.pairwise(moments))
 
 
-PROMPTS: dict[str, Callable[[], bytes]] = {
-    "Text of 2,040 tokens": lambda: request(words(2040)),
-    "Text of 4,096 tokens": lambda: request(words(4096)),
-    "A 1080p screenshot, PNG": lambda: request(picture(1920, 1080, "PNG"), words(8)),
-    "12 megapixels, JPEG": lambda: request(picture(4032, 3024, "JPEG"), words(8)),
-}
+def figures(client: httpx.Client) -> Iterator[tuple[str, float]]:
+    image = screen()
+    png, jpeg = saved(image, "PNG"), saved(image.resize((4032, 3024)), "JPEG")
+    prompts: dict[str, Maker] = {
+        (screenshot := "A 1080p screenshot, PNG"): lambda: request(unseen(png), words(8)),
+        "Text of 2,040 tokens": lambda: request(words(2040)),
+        "12 megapixels, JPEG": lambda: request(unseen(jpeg), words(8)),
+        "Text of 4,096 tokens": lambda: request(words(4096)),
+    }
+    wait_for(client)
+    yield f"{screenshot} | First token, the first time", first_token(client, prompts[screenshot]())
+    for name, make in prompts.items():
+        yield f"{name} | First token", usual(client, make)
+        if name == screenshot:
+            yield f"{name} | Of that, reading and decoding the file", usual(client, make, counting)
+    for name, make in prompts.items():
+        wait, gap = beside_a_stream(client, make)
+        yield f"{name} | First token beside a stream", wait
+        yield f"{name} | That stream's longest gap", gap
 
 
 def main(url: str = "http://127.0.0.1:8000") -> None:
-    print("| Prompt | First token | Beside a stream | That stream's longest gap |\n| --- | ---: | ---: | ---: |")
+    print("| Prompt | Figure | Time |\n| --- | --- | ---: |", flush=True)
     with httpx.Client(base_url=url, headers={"Content-Type": "application/json"}, timeout=120) as client:
-        for name, make in PROMPTS.items():
-            bodies = [make() for _ in range(2 * REPEATS)]
-            alone = median(first_token(client, body) for body in bodies[:REPEATS])
-            figures = alone, *beside_a_stream(client, bodies[REPEATS:])
-            print(f"| {name} | " + " | ".join(f"{1000 * each:,.0f} ms" for each in figures) + " |", flush=True)
+        for name, seconds in figures(client):
+            print(f"| {name} | {1000 * seconds:,.0f} ms |", flush=True)
 
 
 if __name__ == "__main__":

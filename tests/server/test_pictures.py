@@ -2,22 +2,24 @@
 
 import base64
 import os
+import platform
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from flashover.frontend import decoders as decoders_module
 from flashover.frontend import fetching, request_limits
-from flashover.frontend.decoders import Decoders
+from flashover.frontend.decoders import Decoders, File
 from flashover.frontend.pictures import Eyes
 from flashover.frontend.template import ChatTemplate
-from flashover.wire.media import Sizes
+from flashover.wire.media import Decode, Sizes
 from flashover.wire.requests import Load, Update, Updates
 from tests.launch.running import eventually
 from tests.pictures import data_url, filmed, image_part, saved, video_part
@@ -220,13 +222,27 @@ def test_a_decoder_that_stalls_or_dies_holds_up_nothing(http, seeing, decoders):
     for process in stalled:
         os.kill(process.pid, signal.SIGSTOP)
     with ThreadPoolExecutor(10) as pool:
-        waiting = [pool.submit(chat, http, user(image_part("teal"))) for _ in range(10)]
+        body = {"messages": [user(image_part("teal"))]}  # to be counted, since ten answers would overfill the queue
+        waiting = [pool.submit(http.post, "/tokenize", json=body) for _ in range(10)]
         eventually(lambda: decoders._coming)
         assert chat(http, user(text("Hi"))).is_success and not any(each.done() for each in waiting)
         for process in stalled:
             os.kill(process.pid, signal.SIGSEGV)
             os.kill(process.pid, signal.SIGCONT)
-        assert all(each.result().is_success for each in waiting)
+        assert [each.result().status_code for each in waiting] == [200] * 10
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The allocator's settings are glibc's.")
+def test_the_decoder_that_was_started_early_serves_and_keeps_its_pages(decoders):
+    screenshot, faults = saved(Image.new("RGB", (1920, 1080))), []
+    with closing(Decoders(decoders.sizes)) as own:
+        own.start_one()
+        (process,) = own._processes
+        for tenant in "abcde":
+            assert own.decode(File(Decode("image", False, own.sizes), screenshot, tenant)).result()[0].rows == 34
+            faults.append(int(Path(f"/proc/{process.pid}/stat").read_text().split()[9]))
+        assert own._processes == {process}
+    assert (faults[4] - faults[1]) / 3 < 1920 * 1080 * 4 // 4096  # the pages of one copy, of which it makes five
 
 
 class Host(BaseHTTPRequestHandler):

@@ -1,4 +1,5 @@
 import tempfile
+import tracemalloc
 from contextlib import closing
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from flashover.spec.errors import CheckpointError, EngineError
 from flashover.spec.settings import Settings
 from flashover.wire.channels import Inbox, Outbox
+from flashover.wire.pictures import Pixels
 from flashover.wire.requests import Abort, Load, Request, Submit, Update, Updates
 from flashover.wire.startup import Failure, Ready, Start
 from flashover.wire.steps import Admission, Limits, Row, Sampling, StepPlan, TokenScore
@@ -34,6 +36,18 @@ def test_a_message_arrives_as_it_was_sent(folder, role, message):
         outbox.send(message)
         assert inbox.receive(30) == message
         assert inbox.receive(0) is None
+
+
+def test_pixels_are_not_copied_when_they_arrive(folder):
+    message = Pixels(b"digest", memoryview(bytes(range(256)) * 4096))
+    with closing(Inbox(folder, "scheduler")) as inbox, closing(Outbox(folder, "scheduler")) as outbox:
+        outbox.send(message)
+        tracemalloc.start()
+        try:
+            arrived, (_, peak) = inbox.receive(30), tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert arrived == message and peak < len(message.data) // 4
 
 
 def test_sends_neither_block_nor_drop_while_nobody_listens(folder):

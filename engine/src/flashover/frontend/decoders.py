@@ -24,6 +24,8 @@ from flashover.wire.media import SECONDS, Decode, Decoded, Kind, Sizes, Unusable
 _PROCESSES: dict[Kind, int] = {"image": 4, "video": 2}  # apart, so that no image waits behind a video
 _KNOWN_FILES, _PIXEL_BYTES = 32_768, 256 << 20
 _VERSION = b"1"  # cached prefixes outlive the server, so this changes if a file's pixels would
+# glibc would give an image's buffers back to the system, and new pages for them take a quarter of a screenshot's time.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(96 << 20), "MALLOC_ARENA_MAX": "1"}
 
 Result = tuple[Decoded | Unusable, list[bytes]]  # with the pixels of each picture
 
@@ -58,6 +60,12 @@ class Decoders:
         self._idle: list[subprocess.Popen[bytes]] = []
         self._processes: set[subprocess.Popen[bytes]] = set()
         self._lock, self._closed = threading.Lock(), False
+
+    def start_one(self) -> None:
+        """Spare the first file the start of a process, which takes longer than a screenshot does."""
+        process = self._take(fresh=False)
+        with self._lock:
+            self._idle.append(process)
 
     def known(self, file: File) -> Decoded | Unusable | None:
         digest = file.digest
@@ -135,12 +143,13 @@ class Decoders:
                 raise EngineError("The engine was shut down.")
             if self._idle and not fresh:
                 return self._idle.pop()
+        path = os.pathsep.join(filter(None, sys.path))
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "flashover.media.process"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pipesize=1 << 20,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | _ALLOCATOR | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
             process_group=0,  # Ctrl-C is for the parent alone
         )
         with self._lock:

@@ -80,7 +80,7 @@ class Gallery:
                 answer, pixels = future.result()
                 if isinstance(answer, Unusable):
                     raise EngineError(f"The {file.order.kind} could not be decoded a second time: {answer.reason}.")
-                send(Pixels(digest, pixels[number]))
+                send(Pixels(digest, memoryview(pixels[number])))
             except Exception as error:  # or the request would wait for ever
                 fail(EngineError(str(error)))
 

@@ -72,7 +72,11 @@ def serve(
                 api = Api(names, keys, status, http.max_num_queued_seqs, http.response_store_memory)
                 web.enter_context(answering(api.app, listener, http))
             _drain_on_sigterm(status, lambda: status.boot_seconds is not None)
-            boot(leader, settings, hf_overrides, http.chat_template, lambda frontend: api.open(with_defaults(frontend)))
+            frontend = boot(
+                leader, settings, hf_overrides, http.chat_template, lambda ready: api.open(with_defaults(ready))
+            )
+            if frontend.eyes.decoders:
+                frontend.eyes.decoders.start_one()
             log.info("Serving at %s/v1", _url(http, listener))
             leader.wait(lambda: status.draining)
             time.sleep(ECHO)  # so that a signal which follows the next line counts as a second one

@@ -10,7 +10,7 @@ from math import ceil, inf
 
 from flashover.plan.tower import HELD_PICTURES, part_operations
 from flashover.scheduler.sequence import Sequence
-from flashover.wire.pictures import Look, Paste, Picture, Pixels, Viewing
+from flashover.wire.pictures import NO_PIXELS, Look, Paste, Picture, Pixels, Viewing
 from flashover.wire.requests import Update
 from flashover.wire.steps import Limits
 
@@ -30,7 +30,7 @@ class Sight:
         self._limits, self._room = limits, HELD_PICTURES * limits.picture_tokens
         self._parts = limits.vision.parts if limits.vision else 0
         self._held: dict[bytes, _Held] = {}
-        self._pixels: dict[bytes, bytes] = {}
+        self._pixels: dict[bytes, memoryview] = {}
         self._asked: dict[bytes, set[int]] = {}  # of which requests
         self._wants: list[Update] = []
 
@@ -130,6 +130,6 @@ class Sight:
             held = self._held.setdefault(picture.digest, _Held(picture))
             parts = min(parts, self._parts - held.done)
             held.done, spent = held.done + parts, spent + (cost := ceil(parts * each))
-            yield Look(picture, held.done, cost, self._pixels.pop(picture.digest) if new else b"")
+            yield Look(picture, held.done, cost, self._pixels.pop(picture.digest) if new else NO_PIXELS)
             if held.done < self._parts:
                 return

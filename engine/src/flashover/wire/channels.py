@@ -44,7 +44,8 @@ class Inbox:
         """Return the next message, or None after `timeout` seconds without one."""
         if timeout is not None and not self.socket.poll(round(timeout * 1000)):
             return None
-        return self._decoder.decode(self.socket.recv())
+        # Pixels stay where they arrived. Copies of their size are given new pages, which cost more than the copying.
+        return self._decoder.decode(self.socket.recv(copy=False).buffer)
 
     def close(self) -> None:
         self.socket.close()

@@ -6,6 +6,8 @@ and passes them to the first rank.
 
 from msgspec import Struct
 
+NO_PIXELS = memoryview(b"")
+
 
 class Picture(Struct, frozen=True):
     """Each span, which is the image or a pair of frames, takes `rows * columns` of the prompt's tokens."""
@@ -32,7 +34,7 @@ class Pixels(Struct, frozen=True, tag=True):
     """The server's answer to an update that wants a picture."""
 
     digest: bytes
-    data: bytes  # [spans, 1 or 2 frames, height, width, 3]
+    data: memoryview  # [spans, 1 or 2 frames, height, width, 3]
 
 
 class Look(Struct, frozen=True):
@@ -41,7 +43,7 @@ class Look(Struct, frozen=True):
     picture: Picture
     stop: int
     cost: int  # as a number of prompt tokens
-    pixels: bytes = b""
+    pixels: memoryview = NO_PIXELS
 
 
 class Paste(Struct, frozen=True):

@@ -11,11 +11,13 @@ from tests.driver import Driver
 
 
 class Local:
-    def __init__(self, model, **settings):
+    def __init__(self, model, steady=True, **settings):
+        """Random weights would soon stop drafting, so unless it is asked to, the scheduler does not choose depths."""
         built = Driver(model, **settings).built
         self.runner, self._files, self.heard = built.runner, built.files, {}
         self.matchers, self._ids = {}, count()  # by the address that a request gives as its grammar
         self.scheduler = Scheduler(self.runner.limits, connect=lambda address, _: self.matchers[address])
+        self.scheduler.drafting.steady = steady
         self.scheduler.load_entries([built.entries])
         self.after_launch = lambda plan: None
         self.galleries = {}  # by request

@@ -29,6 +29,9 @@ SMALL = {  # sequences, prompt and answer
     "decode-32": (3, 8, 30),
     "http-32": (1, 8, 30),  # on a busy machine, one stream could end before another had connected
     "round": (1, 40, 30),
+    "speculate-usual": (1, 100, 100),
+    "speculate-hard": (1, 100, 100),
+    "speculate-copy": (1, 100, 100),
     "prefill-8k": (1, 100, 1),
     "flow-4x64k": (3, 200, 10),
     "turn": (1, 300, 800),
@@ -88,6 +91,10 @@ def test_every_kind_of_work_is_measured_and_written(bench, tmp_path):
     assert launches["round"] > launches["decode-1k"] > 0
     assert (breakdowns["decode-1k"]["steps"], breakdowns["prefill-8k"]["steps"]) == (2, 1)
     assert "aten::" in done.output
+
+    usual, hard, copy = (found["speculation"][f"speculate-{text}"] for text in ("usual", "hard", "copy"))
+    assert hard["tokens"] == 1 <= usual["tokens"] < 3 < copy["tokens"]
+    assert 0 < hard["drafts"] <= usual["drafts"] < copy["drafts"]
 
     flow = found["flows"]["flow-4x64k"]
     assert flow["longest_gap"] > 0

@@ -6,7 +6,7 @@ import torch
 from flashover.checkpoint.opening import open_checkpoint
 from flashover.runner.measure.imposed import Imposer, mixed_routing
 from flashover.wire.startup import Imposed
-from tests.local import Local
+from tests.local import Local, tokens_of
 
 CPU = torch.device("cpu")
 
@@ -34,7 +34,18 @@ def test_the_engine_routes_and_accepts_as_imposed(saved):
     (updates,) = engine.updates(engine.request(range(20), 30))
     place, lengths = 20, []
     while sum(lengths) < 20:
-        lengths.append(1 + min(4, int(imposer._accepted[place])))
+        lengths.append(1 + min(4, int(imposer._accepted[-1, place])))
         place += lengths[-1]
     assert [len(update.tokens) for update in updates[1 : 1 + len(lengths)]] == lengths and 4 in rounds
-    assert 1 + imposer._accepted.clamp(max=4).float().mean() == pytest.approx(2.47, rel=0.03)
+    assert 1 + imposer._accepted[-1].clamp(max=4).float().mean() == pytest.approx(2.47, rel=0.03)
+
+
+@pytest.mark.slow
+def test_a_prompts_first_token_chooses_the_text(saved):
+    engine = Local(saved[0], speculative_tokens=4)
+    Imposer(engine.runner.lanes, Imposed("mixed", texts=True))
+    prompts = [[first, *range(100, 200)] for first in range(3)]
+    usual, hard, copy = engine.updates(*(engine.request(each, 101) for each in prompts))
+    assert 101 / len(usual) == pytest.approx(2.47, rel=0.15)
+    assert len(hard) == 101
+    assert tokens_of(copy) == prompts[2]

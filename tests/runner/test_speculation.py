@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from flashover.runner.decode import DecodeLane
 from flashover.scheduler.pace import Pace
-from flashover.wire.steps import Sampling
+from flashover.wire.steps import Row, Sampling
 from tests.local import Local, tokens_of
 from tests.mtp import greedy_drafts
 
@@ -152,7 +152,7 @@ def test_verified_tokens_follow_the_models_distribution(saved, monkeypatch, bias
         accept = DecodeLane._accept
 
         def lenient(lane, batch, logits, tokens):
-            drafts = lane._drafts_of(batch.slots)[:: tokens.shape[1], 0].long()
+            drafts = lane._drafts_of(batch.slots, 1)[:: tokens.shape[1], 0].long()
             logits[:: tokens.shape[1]].scatter_add_(1, drafts[:, None], torch.full((len(drafts), 1), 3.0))
             return accept(lane, batch, logits, tokens)
 
@@ -165,6 +165,33 @@ def test_verified_tokens_follow_the_models_distribution(saved, monkeypatch, bias
     found = torch.tensor([[counts[first, second] for second in range(4)] for first in range(4)])
     assert engine.scheduler.load.rounds == draws
     assert (((found - expected) ** 2 / expected).sum() > 37.7) == biased  # chi-squared's 0.999 point, 15 degrees
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_answers_and_scores_are_the_same_at_every_depth_that_the_scheduler_chooses(saved, plain, device):
+    """One token is so likely that it comes in long runs, which are looked up, and which end in the middle of rounds."""
+    engine, plans, lengths = Local(saved[0], device=device, steady=False), [], set()
+    engine.after_launch = plans.append
+    for count in 1, 2:
+        sampling = Sampling(temperature=1, logit_bias={3: 10.0}, seed=count, logprobs=0)
+        requests = [plain.request(prompt(30 + 9 * index, index), 200, sampling) for index in range(count)]
+        for found, expected in zip(engine.updates(*requests), plain.updates(*requests), strict=True):
+            assert tokens_of(found) == tokens_of(expected)
+            scores = [[score.logprob for update in each for score in update.scores] for each in (found, expected)]
+            assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+            lengths |= {len(update.tokens) for update in found[:-1]}
+    assert 16 in lengths and lengths & set(range(9, 16))
+    assert {(len(plan.rows), plan.verify) for plan in plans} >= {(1, 4), (1, 15), (2, 15)}
+
+
+def test_drafts_that_are_looked_up_go_on_repeating_at_their_distance(engine):
+    slots = engine.runner.lanes.slots
+    for slot in 0, 1:
+        slots.admit(slot, range(100 * slot, 100 * slot + 20))
+        slots.lengths[slot] = 19
+    drafts = engine.runner.lanes.decode.draft([Row(1, 1, distance=3), Row(0, 1, distance=19)], 7)
+    assert drafts.tolist() == [[117, 118, 119, 117, 118, 119, 117], [1, 2, 3, 4, 5, 6, 7]]
 
 
 class Alternating:

@@ -8,12 +8,14 @@ from flashover.wire.copies import EraseEntry, Fetch, Filed, ReadEntry, Restore, 
 from flashover.wire.steps import RowResult, StepResult, TokenScore
 
 VOCABULARY = 50
+ECHO = 97  # a sequence that begins with this token mostly repeats its last five
 STAND_IN = 98  # what a row draws when its mask is late
 POISON = 99  # a sequence fails once it has run this token
 
 
 def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % VOCABULARY
+    mixed = zlib.crc32(bytes(tokens))
+    return tokens[-5] if tokens[0] == ECHO and mixed % 61 else mixed % VOCABULARY
 
 
 def score(tokens):
@@ -57,7 +59,7 @@ class FakeRunner:
         assert sum(row.count for row in plan.rows) <= limits.step_tokens
         assert len({row.count > 0 for row in plan.rows}) <= 1
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
-        assert max(plan.verify, plan.draft) <= limits.drafts
+        assert plan.draft <= limits.drafts or all(row.distance for row in plan.rows if row.sample)
         if plan.pages_held is not None:  # experts take the others
             self.pages = defaultdict(dict, {page: own for page, own in self.pages.items() if page < plan.pages_held})
         self._copy(plan.before)
@@ -147,7 +149,9 @@ class FakeRunner:
             return self.pages[slot.pages[position // size] if position < len(slot.pages) * size else -1]
 
         run = slot.tokens[:end] + slot.drafts[: plan.verify]
-        for position in range(start, len(run) + max(plan.draft - 1, 0)):  # drafting writes ahead
+        for position in range(
+            start, len(run) + max(min(plan.draft, self.limits.drafts) - 1, 0)
+        ):  # drafting writes ahead
             page(position)[position % size] = run[position] if position < len(run) else 0
         history = [page(position)[position % size] for position in range(len(run))]
         first = end - 1
@@ -165,7 +169,8 @@ class FakeRunner:
         tokens = [STAND_IN] if late else tokens
         for _ in range(plan.draft if row.sample else 0):  # three in four are right
             ahead = slot.tokens + slot.drafts
-            slot.drafts.append((next_token(ahead) + (zlib.adler32(bytes(ahead)) % 4 == 0)) % VOCABULARY)
+            guess = (next_token(ahead) + (zlib.adler32(bytes(ahead)) % 4 == 0)) % VOCABULARY
+            slot.drafts.append(ahead[-row.distance] if row.distance else guess)
         if self.limits.stages > 1:
             slot.untold = [] if late else tokens[-1:] + slot.drafts, len(tokens) if plan.verify else 0
         if row.sample and (slot.broken or POISON in history[:end]):

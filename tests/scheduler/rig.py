@@ -16,7 +16,7 @@ class Spy:
 
     @property
     def masks(self):
-        return [b"mask"] * 9 if self._clock() >= self.due else None
+        return [b"mask"] * 16 if self._clock() >= self.due else None
 
     def advance(self, tokens, drafts):
         self.seen += tokens

@@ -26,9 +26,10 @@ def measure(engine: Engine, workload: Workload, settings: Settings, hardware: Ha
     """Logits that are not finite fail their request, and so raise here."""
     census, limits = engine._frontend.census, engine.limits
     config = census.config
+    engine._report(steady=True)
     if limits.pass_seconds and workload.kind != "prefill":  # the expert cache starts with no sense of what is used
         _arrivals(engine, _prompts(engine, workload, _RUNS), workload.answer)
-    before = engine._report().experts  # starts the counts afresh
+    before = engine._report(steady=True).experts  # starts the counts afresh
     if workload.kind == "prefill":
         rates = [workload.prompt / _arrivals(engine, _prompts(engine, workload, run), 1)[0][0] for run in range(_RUNS)]
     else:
@@ -80,7 +81,7 @@ def break_down(engine: Engine, workload: Workload) -> Breakdown:
     else:  # the same prompts as were timed, in case their prefill can be reused
         trace = Trace(decoding=True, tokens=workload.rows(limits) * (limits.drafts + 1), skip=2, steps=_TRACED_STEPS)
         prompts, answer = _prompts(engine, workload), workload.answer
-    engine._report(trace=trace)
+    engine._report(trace=trace, steady=True)
     _arrivals(engine, prompts, answer, enough=trace.skip + trace.steps + 4)
     if (breakdown := engine._report().breakdown) is None:
         raise EngineError(

@@ -57,6 +57,13 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    rate: float  # tokens a second
+    tokens: float  # this and the next are the means of a step
+    drafts: float
+
+
+@dataclass(frozen=True)
 class Flow:
     """Prompts that arrived together while another answer streamed."""
 
@@ -113,6 +120,7 @@ class Results:
     left_out: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     imposed: Imposed = NOTHING_IMPOSED
+    speculation: dict[str, Speculation] = field(default_factory=dict)
 
     @property
     def random_weights(self) -> bool:
@@ -120,7 +128,7 @@ class Results:
 
     @property
     def measured(self) -> bool:
-        return bool(self.figures or self.flows or self.turn or self.agents or self.from_host or self.from_disk)
+        return any((self.figures, self.speculation, self.flows, self.turn, self.agents, self.from_host, self.from_disk))
 
     @property
     def conditions(self) -> list[str]:

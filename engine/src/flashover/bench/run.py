@@ -9,7 +9,9 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
-from flashover.bench import rates, reuse, waits
+from msgspec import structs
+
+from flashover.bench import rates, reuse, speculation, waits
 from flashover.bench.results import Hardware, Results
 from flashover.bench.workloads import Workload
 from flashover.checkpoint.opening import open_checkpoint
@@ -49,6 +51,7 @@ class Benchmark:
 
     def run(self, workloads: list[Workload], breakdown: bool = False) -> None:
         results = self.results
+        results.imposed = structs.replace(results.imposed, texts=any(each.kind == "speculate" for each in workloads))
         census = open_checkpoint(results.settings.model, results.hf_overrides, results.settings.hub).census
         for workload in workloads:
             try:
@@ -122,6 +125,9 @@ class Benchmark:
             results.agents = reuse.measure_agents(engine, workload)
         elif workload.kind == "resume":
             results.from_host = reuse.measure_from_host(engine, workload)
+        elif workload.kind == "speculate":
+            results.speculation[workload.key] = found = speculation.measure(engine, workload)
+            log.info("%s: %.0f tokens/s", workload.key, found.rate)
         elif workload.kind == "flow":
             results.flows[workload.key] = waits.measure_flow(engine, workload)
         elif workload.kind == "turn":

@@ -15,6 +15,7 @@ ONLOOKER = 4096  # tokens of the stream that runs beside a flow
 SYSTEM_SHARE = 20 / 64  # of an agent's last prompt
 
 WAITS = "flow", "turn", "agents", "resume"  # the kinds that give no rate
+DRAFTING = "round", "speculate"
 
 _K, _ANSWER = 1024, 384
 _SMALL_STEP = 2048  # tokens; the workspace that this saves holds a batch's keys
@@ -24,7 +25,7 @@ _SMALL_STEP = 2048  # tokens; the workspace that this saves holds a batch's keys
 class Workload:
     key: str
     title: str
-    kind: Literal["decode", "http", "round", "prefill", "flow", "turn", "agents", "resume"]
+    kind: Literal["decode", "http", "round", "speculate", "prefill", "flow", "turn", "agents", "resume"]
     sequences: int
     prompt: int
     answer: int = _ANSWER
@@ -54,7 +55,7 @@ class Workload:
         return 1 + ceil(limits.pages * limits.page_size / self.prompt)
 
     def fits(self, limits: Limits) -> bool:
-        if self.length > limits.max_model_len or (self.kind == "round") != (limits.drafts > 0):
+        if self.length > limits.max_model_len or (self.kind in DRAFTING) != (limits.drafts > 0):
             return False
         if self.kind == "flow":
             return self.at_once(limits) > 0
@@ -70,7 +71,7 @@ class Workload:
         context = settings.max_model_len or census.config.positions
         if self.length > context:
             raise SettingsError(f"It needs a context of {self.length:,} tokens, and may have only {context:,}.")
-        if self.kind == "round":
+        if self.kind in DRAFTING:
             if not census.mtp or settings.speculative_tokens == 0:
                 raise SettingsError("It needs a checkpoint with an MTP layer, and speculation left on.")
             return [replace(settings, speculative_tokens=settings.speculative_tokens or DEFAULT_DRAFTS)]
@@ -102,6 +103,9 @@ WORKLOADS = (
     Workload("decode-32", "Decode, 32 sequences, in total", "decode", 32, _K, large=True),
     Workload("http-32", "Decode, 32 streams over HTTP", "http", 32, _K, baseline="decode-32", large=True),
     Workload("round", "A round of speculation", "round", 1, _K, baseline="decode-1k"),
+    Workload("speculate-usual", "Text that accepts drafts as published", "speculate", 1, _K, _K, "decode-1k"),
+    Workload("speculate-hard", "Text that accepts no drafts", "speculate", 1, _K, _K, "decode-1k"),
+    Workload("speculate-copy", "A copy of the prompt", "speculate", 1, _K, _K, "decode-1k"),
     Workload("prefill-8k", "Prefill, 8K prompt", "prefill", 1, 8 * _K, 1),
     Workload("prefill-32k", "Prefill, 32K prompt", "prefill", 1, 32 * _K, 1, "prefill-8k"),
     Workload("prefill-64k", "Prefill, 64K prompt", "prefill", 1, 64 * _K, 1, "prefill-8k"),

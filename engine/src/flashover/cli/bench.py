@@ -42,7 +42,7 @@ def bench(
     """Measure speed beside the roofline, gaps in streams, and speculation's cost. synthetic:nvfp4 needs no download."""
     chosen = workloads.choose(only)
     _check_files(json_file, chart_file)
-    if chart_file and all(workload.kind in workloads.WAITS for workload in chosen):
+    if chart_file and all(workload.kind in (*workloads.WAITS, "speculate") for workload in chosen):
         raise SettingsError("--chart draws rates, and --only names none. Add one, such as decode-1k.")
 
     def save(results: Results) -> None:
@@ -109,6 +109,8 @@ def _describe(results: Results) -> Iterator[str | Table]:
         yield f"Copy bandwidth {copy:,.0f} GB/s, products {product:,.1f} TFLOP/s{link}"
     if results.figures:
         yield from _rates(results)
+    if results.speculation:
+        yield from ("", _speculation(results))
     if results.flows:
         yield from ("", _flows(results))
     if results.turn:
@@ -148,6 +150,15 @@ def _rates(results: Results) -> Iterator[str | Table]:
             f"{drafting.title} takes {1e3 / drafting.rate:.2f} ms, or {1 / ratio:.2f} plain steps. "
             f"It pays from {1 / ratio - 1:.2f} accepted drafts a round."
         )
+
+
+def _speculation(results: Results) -> Table:
+    table = _table("Speculation, with acceptance imposed", "Tokens/s", "Tokens a step", "Drafts a step", "Compared")
+    plain = results.figures.get("decode-1k")
+    for key, found in results.speculation.items():
+        compared = f"{found.rate / plain.rate:.1%} of decode-1k" if plain else ""
+        table.add_row(_title(key), f"{found.rate:,.0f}", f"{found.tokens:.2f}", f"{found.drafts:.2f}", compared)
+    return table
 
 
 def _flows(results: Results) -> Table:

@@ -147,5 +147,5 @@ class Engine:
             raise InvalidRequest(f"Give one SamplingParams, or a list with one for each prompt ({len(batch)} here).")
         return self._frontend.complete(batch, params)
 
-    def _report(self, ceilings: bool = False, trace: Trace | None = None) -> Report:
-        return self._leader.client.report(ReportRequest(ceilings, trace))
+    def _report(self, ceilings: bool = False, trace: Trace | None = None, steady: bool = False) -> Report:
+        return self._leader.client.report(ReportRequest(ceilings, trace, steady))

@@ -12,6 +12,7 @@ from flashover.kernels.batch import Batch
 from flashover.kernels.operands import AttentionState, AttentionWeights, DeltaNetState, DeltaNetWeights
 from flashover.model.loading import Loader
 from flashover.model.slices import deltanet_channels
+from flashover.plan.depth import most_drafts
 from flashover.plan.sizes import correction_width, ring_length
 from flashover.plan.types import Capacity
 from flashover.spec.shapes import layer_module
@@ -37,7 +38,7 @@ class DeltaNet:
             ring=new(slots, ring_length(config.taps - 1, capacity.drafts), config.channels),
             memory=new(slots, config.value_heads, config.key_width, config.value_width, dtype=torch.float32),
         )
-        tried = capacity.drafts + 1 if capacity.drafts else 0
+        tried = most_drafts(capacity.drafts) + 1 if capacity.drafts else 0
         self.corrections = self.state.memory.new_zeros(slots, tried, config.value_heads, correction_width(config))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashover.kernels.int8 import Matrix
+from flashover.kernels.int8 import Int8, Matrix
 from flashover.model.loading import Loader
 from flashover.plan.sizes import draft_rows
 
@@ -34,14 +34,16 @@ class Head:
 class DraftHead:
     """The head for drafts, which need not read all of it: a poor draft costs time, and never changes the answer.
 
-    It reads the rows of the first tokens, which a BPE vocabulary orders by how common they are, those of the special
-    tokens, and those of the tokens in the sequence's own prompt and answer.
+    By default it reads a copy in 8 bits, if the head has more. With a vocabulary for drafts, it reads the rows of the
+    first tokens, which BPE orders by how common they are, those of the special tokens, and those of the tokens in the
+    sequence's own prompt and answer.
     """
 
     def __init__(self, load: Loader, head: Head) -> None:
         self.head, group, own = head, load.group, head.own
         self.common = draft_rows(load.config, load.settings.draft_vocabulary, group.width)
         if not self.common:
+            self.weight: Matrix = Int8.of(head.weight) if isinstance(head.weight, Tensor) else head.weight
             return
         # Left where they are, the common rows would all be the first rank's work.
         share = group.share(self.common)
@@ -54,7 +56,7 @@ class DraftHead:
     def __call__(self, x: Tensor, seen: Tensor, slots: Tensor, out: Tensor) -> Tensor:
         head = self.head
         if not self.common:
-            return head(x, out)
+            return head.product(x, self.weight, out)
         head.product(x, head.weight, out, seen[slots, head.own.start : head.own.stop] >= self.least_seen)
         out[:, : self.common] = head.product(x, self.weight, out.new_empty(len(x), self.common))
         return out

@@ -1,9 +1,11 @@
-"""The sizes of decode steps, and how many drafts each size verifies."""
+"""The sizes of decode steps, and how many drafts each size can verify."""
 
 from flashover.plan.types import Capacity
 
 DEFAULT_DRAFTS = 4
 ROUND_TOKENS = 64  # past this, the experts that drafts add to a step cost more than the accepted ones save
+# Only drafts that were looked up go this deep, and only where every row of the step has them, which is rare in a crowd.
+_LOOKUP_DEPTH, _LOOKUP_ROWS = 15, 2
 
 
 def step_sizes(slots: int) -> list[int]:
@@ -12,11 +14,25 @@ def step_sizes(slots: int) -> list[int]:
     return [*sorted(sizes), slots]
 
 
-def depths(slots: int, step_tokens: int, drafts: int) -> dict[int, int]:
-    """The drafts in each row, for each size of step."""
-    return {size: max(0, min(drafts, min(ROUND_TOKENS, step_tokens) // size - 1)) for size in step_sizes(slots)}
+def most_drafts(drafts: int) -> int:
+    """The most in any round, where the MTP layer makes up to `drafts`."""
+    return _LOOKUP_DEPTH if drafts else 0
+
+
+def depths(slots: int, step_tokens: int, drafts: int, lookup: bool = True) -> dict[int, list[int]]:
+    """For each size of step, the rising numbers of drafts that its rows can have.
+
+    Each costs graphs, and near the best depth the rate hardly changes, so there are few.
+    """
+    found = {}
+    for size in step_sizes(slots):
+        room = max(0, min(ROUND_TOKENS, step_tokens) // size - 1)
+        most = min(drafts, room)
+        looked_up = min(most_drafts(drafts), room) if lookup and size <= _LOOKUP_ROWS else 0
+        found[size] = sorted({0, most // 2, most, looked_up})
+    return found
 
 
 def overshoot(capacity: Capacity) -> int:
     """How far past its end a sequence can run, in two rounds in flight and their drafts, before it is stopped."""
-    return 3 * (capacity.drafts + 1) if capacity.drafts else 0
+    return 3 * (most_drafts(capacity.drafts) + 1) if capacity.drafts else 0

@@ -114,9 +114,18 @@ class RankFootprint:
     def draft_head_bytes(self) -> int:
         """The rows of the output head that this rank reads for a draft, apart from a sequence's own tokens."""
         config = self.config
-        rows = ceil((sizes.draft_rows(config, self.draft_vocabulary, self.width) or config.vocabulary) / self.width)
-        form = self.census.dense_form(HEAD, config.hidden)
-        return rows * (row_bytes(form, config.hidden, self.itemsize) if form else self._usual_row(config.hidden))
+        common = sizes.draft_rows(config, self.draft_vocabulary, self.width)
+        rows = ceil((common or config.vocabulary) / self.width)
+        if form := self.census.dense_form(HEAD, config.hidden):
+            return rows * row_bytes(form, config.hidden, self.itemsize)
+        return rows * (self._usual_row(config.hidden) if common else config.hidden + self.itemsize)
+
+    @property
+    def _copies_head(self) -> bool:
+        """Whether those rows are beside the head, and not part of it."""
+        if sizes.draft_rows(self.config, self.draft_vocabulary, self.width):
+            return self.drafting and self.width > 1
+        return self.drafting and not self.int8_dense and not self.census.dense_form(HEAD, self.config.hidden)
 
     @cached_property
     def expert_bytes(self) -> int:
@@ -178,14 +187,13 @@ class RankFootprint:
         cached = replace(self, drafts=0).expert_bytes if self.experts else 0
         experts = (self.expert_bytes - cached) * self.held
         alone = self.width == 1 and len(self.layers) == self.census.config.layers
-        graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (2 if self.drafts else 1)
+        graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (13 if self.drafts else 4) // 4  # one for each depth
         graphs += graphs // 4 * bool(self.experts)  # for forward passes with and without the cache's kernels
         round_logits = self.drafting * 8 * ROUND_TOKENS * self.config.vocabulary  # as computed, and as penalised
-        copied = self.drafting and self.width > 1 and sizes.draft_rows(self.config, self.draft_vocabulary, 1) > 0
         return {
             "weights": self.dense_bytes
             + experts
-            + copied * self.draft_head_bytes
+            + self._copies_head * self.draft_head_bytes
             + self.tower_on_card * self.tower_bytes,
             "experts": max(self.records) + self.experts.berths * self.record if self.experts else 0,
             "ple": sum(self.table_bytes.get(layer, 0) for layer in self.config.ple.layers),

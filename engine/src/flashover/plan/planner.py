@@ -308,11 +308,10 @@ def _finish(
     set_aside = snapshots.set_aside(found, footprints, rank_devices, settings)
     found = replace(found, tables=tiers.split_tables(census, rank_devices, found, settings, spare, set_aside))
     capacity = snapshots.with_room(found, footprints, rank_devices, settings)
-    passes = (
-        speed.pass_seconds(replace(own, experts=stage.experts), rank_devices[stage.ranks[0]], capacity)
-        for own, stage in zip(footprints, found.stages, strict=True)
-    )
-    return replace(found, capacity=capacity, pass_seconds=max(passes))
+    placed = [replace(own, experts=stage.experts) for own, stage in zip(footprints, found.stages, strict=True)]
+    cards = [rank_devices[ranks[0]] for ranks in groups]
+    passes = (speed.pass_seconds(own, card, capacity) for own, card in zip(placed, cards, strict=True))
+    return replace(found, capacity=capacity, pass_seconds=max(passes), costs=speed.step_costs(placed, cards, capacity))
 
 
 def _remedies(census: Census, rank_devices: Sequence[RankDevice], settings: Settings) -> Iterator[str]:

@@ -20,16 +20,15 @@ def step_bytes(footprint: RankFootprint, sequences: int, context: int, experts_r
 
 def round_bytes(footprint: RankFootprint, context: int, experts_read: Sequence[float]) -> float:
     """One sequence's round: the pass that verifies, the state read again to keep what stands, and each draft."""
-    plain, config = replace(footprint, drafts=0), footprint.config
-    experts = config.experts.active / footprint.width * _expert_bytes(footprint, footprint.layers.stop)
-    draft = (
-        footprint.dense_bytes
-        - plain.dense_bytes
-        + experts
-        + _attended_bytes(footprint, context)
-        + footprint.draft_head_bytes
-    )
-    return step_bytes(plain, 1, context, experts_read) + sizes.memory_bytes(config) + footprint.drafts * draft
+    drafts = footprint.drafts * draft_bytes(footprint, context)
+    return step_bytes(footprint, 1, context, experts_read) + sizes.memory_bytes(footprint.config) + drafts
+
+
+def draft_bytes(footprint: RankFootprint, context: int) -> float:
+    """One pass of the MTP layer, for one sequence."""
+    dense = footprint.dense_bytes - replace(footprint, drafts=0).dense_bytes
+    experts = footprint.config.experts.active / footprint.width * _expert_bytes(footprint, footprint.layers.stop)
+    return dense + experts + _attended_bytes(footprint, context) + footprint.draft_head_bytes
 
 
 def decode_bytes(footprint: RankFootprint) -> float:

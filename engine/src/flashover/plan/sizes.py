@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from flashover.plan.depth import most_drafts
 from flashover.spec.config import DeltaNetConfig, ModelConfig
 from flashover.spec.formats import RECORD_UNIT, ExpertFormats, item_size
 from flashover.spec.shapes import expert_shapes
@@ -16,7 +17,7 @@ def ring_length(reach: int, drafts: int = 0) -> int:
 
     One kernel can therefore read and write it, and a rejected draft overwrites nothing that is still needed.
     """
-    return 1 << (reach + drafts).bit_length()
+    return 1 << (reach + most_drafts(drafts)).bit_length()
 
 
 def correction_width(config: DeltaNetConfig) -> int:
@@ -122,7 +123,7 @@ def slot_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
     history = 4 * config.positions
     sampling = 32 * config.vocabulary  # the tokens seen, their biases and masks, and both lanes' float32 logits
     heads = config.mixers.count("deltanet") * config.deltanet.value_heads
-    corrections = 4 * (drafts + 1) * heads * correction_width(config.deltanet) if drafts else 0
+    corrections = 4 * (most_drafts(drafts) + 1) * heads * correction_width(config.deltanet) if drafts else 0
     return state_bytes(config, itemsize, drafts) + history + sampling + corrections
 
 

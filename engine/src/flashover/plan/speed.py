@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from flashover.plan import exchanges, experts, roofline
+from flashover.plan import exchanges, experts, roofline, sizes
 from flashover.plan.memory import RankFootprint
-from flashover.plan.types import Capacity, RankDevice
+from flashover.plan.types import FREE_DRAFTS, Capacity, RankDevice, StepCosts
 
 # Tokens a round for 0 to 7 drafts, as InferenceX published them for sampled coding. The last is not theirs.
 TOKENS_A_ROUND = (1.0, 1.65, 2.06, 2.32, 2.47, 2.59, 2.66, 2.7)
 _DRAFT_COST = 0.31  # of a plain step, for drafting and verifying one more token, as measured on an H100
 _ROOFLINE_SHARE = 0.7  # that decoding reaches there
+_VERIFYING_COST = 0.15  # of the time for the dense weights, likewise
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,26 @@ def token_time(footprints: Sequence[RankFootprint], cards: Sequence[RankDevice],
     """`footprints` and `cards` have one entry for each stage."""
     times = (stage_time(own, card, own.idle_berths(capacity)) for own, card in zip(footprints, cards, strict=True))
     return sum(times, TokenTime())
+
+
+def step_costs(footprints: Sequence[RankFootprint], cards: Sequence[RankDevice], capacity: Capacity) -> StepCosts:
+    """`footprints` and `cards` have one entry for each stage."""
+    if not capacity.drafts:
+        return FREE_DRAFTS
+    time, config = token_time(footprints, cards, capacity), footprints[0].census.config.experts
+    stages = [(replace(own, drafts=0), card.bandwidth) for own, card in zip(footprints, cards, strict=True)]
+    dense = sum(own.dense_bytes / bandwidth for own, bandwidth in stages)
+    state = sum(2 * sizes.memory_bytes(own.config) / bandwidth for own, bandwidth in stages)
+    draft = roofline.draft_bytes(footprints[-1], 0) / cards[-1].bandwidth
+    return StepCosts(
+        fixed=dense / _ROOFLINE_SHARE + time.exchanges,
+        sequence=state / _ROOFLINE_SHARE,
+        experts=(time.card - dense - state) / _ROOFLINE_SHARE,
+        misses=time.link + time.files,
+        draft=draft / _ROOFLINE_SHARE,
+        verifying=_VERIFYING_COST * dense / _ROOFLINE_SHARE,
+        spread=config.count / config.active,
+    )
 
 
 def stage_time(footprint: RankFootprint, card: RankDevice, berths: int) -> TokenTime:

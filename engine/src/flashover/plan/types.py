@@ -29,7 +29,7 @@ class Capacity:
     page_size: int
     max_model_len: int
     step_tokens: int
-    drafts: int = 0  # the most in a round
+    drafts: int = 0  # the most that the MTP layer makes for a round
     snapshots: int = 0  # on the cards
     host_snapshots: int = 0  # the size of the host memory for prefixes, which pages share
     snapshot_cells: int = 1  # this and the rest are as in `Limits`
@@ -79,12 +79,37 @@ class TableSplit:
 
 
 @dataclass(frozen=True)
+class StepCosts:
+    """The likely seconds of a decode step's parts, from which the scheduler chooses its depth."""
+
+    fixed: float = 1.0  # for the weights that every token reads
+    sequence: float = 0.0  # for one's state
+    experts: float = 0.0  # of one token, on the card
+    misses: float = 0.0  # to fetch those of them that are not there
+    draft: float = 0.0  # for a pass of the MTP layer
+    verifying: float = 0.0  # for a round's own small kernels
+    spread: float = 1.0  # all the experts, over those of one token
+
+    def seconds(self, sequences: int, depth: int, passes: int) -> float:
+        """Neighbouring tokens share experts: in real text, 4, 8 and 16 touch 2.8, 4.5 and 7 times as many as one."""
+        unshared = sequences * (1 + depth) ** 0.75
+        touched = self.spread * (1 - (1 - 1 / self.spread) ** unshared)
+        tokens = touched * self.experts + sequences * (1 + depth) * self.misses
+        verifying = self.verifying + sequences * self.sequence / 2 if depth else 0.0
+        return float(self.fixed + sequences * self.sequence + tokens + verifying + passes * self.draft)
+
+
+FREE_DRAFTS = StepCosts()
+
+
+@dataclass(frozen=True)
 class Plan:
     stages: tuple[StagePlan, ...]
     capacity: Capacity
     tables: dict[int, TableSplit]  # by layer
     pass_seconds: float = 0.0  # estimated for a large step to fetch its missing experts, on the slowest stage
     picture_tokens: int = 0  # the most that the first stage's tower takes at once. With 0, there is no tower
+    costs: StepCosts = FREE_DRAFTS
 
     def stage_of(self, rank: int) -> StagePlan:
         return next(stage for stage in self.stages if rank in stage.ranks)

@@ -20,17 +20,21 @@ from flashover.spec.errors import SettingsError
 from flashover.spec.settings import Settings
 
 # From sm_80 on, and on AMD's cards, the number of processors decides how a few products are split. These are those of
-# the V100, RTX 8000, A100, A40, L40S, H100 SXM, B200, RTX PRO 6000, MI210 and MI300X.
+# the V100, RTX 8000, A100, A40, L40S, H100 SXM, B200, RTX PRO 6000, DGX Spark, MI210, MI300X, RX 7900 XTX, Strix Halo
+# and RX 9070 XT. For the last three, torch counts pairs of compute units.
 CARDS = {
     **{
         f"sm{sm}": Card.nvidia(sm, processors, kib << 10)
         for sm, processors, kib in (
             (70, 80, 96), (75, 72, 64), (80, 108, 163), (86, 84, 99), (89, 142, 99), (90, 132, 227), (100, 148, 227),
-            (120, 188, 99),
+            (120, 188, 99), (121, 48, 99),
         )
     },
     "gfx90a": Card.amd(104),
     "gfx942": Card.amd(304),
+    "gfx1100": Card.amd(48),
+    "gfx1151": Card.amd(20),
+    "gfx1201": Card.amd(32),
 }  # fmt: skip
 
 
@@ -61,7 +65,8 @@ def compiling_kernels(
         raise SettingsError("Triton compiles nothing while TRITON_INTERPRET is set. Unset it.")
     check_geometry(census)
     keep_triton_in(cache)
-    triton.runtime.driver.set_active(_Absent(GPUTarget("cuda", card.sm, 32) if card.sm else GPUTarget("hip", name, 64)))
+    wave = 64 if name.startswith("gfx9") else 32  # threads that run together
+    triton.runtime.driver.set_active(_Absent(GPUTarget(*(("cuda", card.sm) if card.sm else ("hip", name)), wave)))
     if not takes_v100_kernels(card, settings):
         return triton_kernels(card)
     from flashover.kernels.v100.nvrtc import Compiler  # ROCm has no cuda-bindings

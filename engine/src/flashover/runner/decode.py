@@ -1,7 +1,7 @@
 """The decode lane: steps in which every row is one token, or one token and its drafts.
 
-A step is a forward pass, sampling, and one pass for each new draft. Their only input is the list of slots, padded with
-the spare one. Everything else that changes is read from the device's own state.
+A step is a forward pass, sampling, and one pass for each draft that the MTP layer makes. Their only input is the
+list of slots, padded with the spare one. Everything else that changes is read from the device's own state.
 
 A draw depends only on the logits, the seed and the position. So a draft is accepted when it is the very token that
 would have been drawn, and an answer is the same with and without speculation, greedy or not. Drafts are drawn with
@@ -17,7 +17,7 @@ from torch import Tensor
 from flashover.kernels.batch import Batch
 from flashover.kernels.graphs import Graphs, Work
 from flashover.model.stage import Stage
-from flashover.plan.depth import depths
+from flashover.plan.depth import depths, most_drafts
 from flashover.plan.types import Capacity
 from flashover.runner.sampler import Sampler
 from flashover.runner.slots import Slots, upload
@@ -40,21 +40,22 @@ class DecodeLane:
         self.graphs = Graphs()
         self.agreeing: Callable[[Batch, Tensor], Tensor] = _leading  # the benchmark may impose other counts
         config, integers = stage.config, slots.lengths.new_zeros
-        tokens = max(size * (depth + 1) for size, depth in self._depths.items())
+        tokens = max(size * (depth + 1) for size, own in self._depths.items() for depth in own)
         self._rows, self._kept = integers(capacity.slots).fill_(slots.spare), integers(capacity.slots)
         self.streams = torch.zeros(tokens, config.streams, config.hidden, device=slots.device)
         self._logits = self.streams.new_zeros(tokens if stage.last else 0, config.vocabulary)
         self._tokens = integers(tokens)
         self._layouts = {
-            (size, width): slots.layout([Row(slots.spare, width)] * size, chunk=1)[1:]
-            for size, depth in self._depths.items()
-            for width in {1, depth + 1}
+            (size, depth + 1): slots.layout([Row(slots.spare, depth + 1)] * size, chunk=1)[1:]
+            for size, own in self._depths.items()
+            for depth in own
         }
         # For each slot: the streams of its last token, those that its next draft starts from, and its drafts so far.
         self.last, self._ahead = self.streams.new_zeros(
             2, capacity.slots if stage.drafter else 0, *self.streams.shape[1:]
         )
-        self._drafted, self._places = integers(capacity.slots), torch.arange(self._most, device=slots.device)
+        self._drafted = integers(capacity.slots)
+        self._places = torch.arange(most_drafts(self._most) + 1, device=slots.device)
 
     def works(self) -> Iterator[tuple[Work, *tuple[int, ...]]]:
         """Everything that a step can ask for, with its shape, the largest first."""
@@ -64,12 +65,12 @@ class DecodeLane:
                 yield self._forward, size, width, on_card
             if self._stage.last:
                 yield self._sample, size, width
-            if width > 1:
+            if width == self._depths[size][-1] + 1 > 1:
                 yield self._draft if self._stage.last else self._settle, size
 
     def settle(self, rows: Sequence[Row]) -> None:
         """On a stage before the last, act on what the last one accepted."""
-        largest = max((size for size, depth in self._depths.items() if depth), default=1)
+        largest = max((size for size, own in self._depths.items() if own[-1]), default=1)
         waiting = [row for row in rows if row.kept]
         for first in range(0, len(waiting), largest):
             some = waiting[first : first + largest]
@@ -101,12 +102,14 @@ class DecodeLane:
             self.redo_last_entries(slots)
         return tokens[:, None], logits
 
-    def draft(self, slots: list[int], count: int) -> Tensor:
-        """Return drafts, [rows, count], for slots that have just drawn a token."""
-        size = self._choose(slots)
-        for _ in range(count):
+    def draft(self, rows: Sequence[Row], count: int) -> Tensor:
+        """Return drafts, [rows, count], for rows that have just drawn a token."""
+        size, repeating = self._choose([row.slot for row in rows]), [row for row in rows if row.distance]
+        for _ in range(count if len(repeating) < len(rows) else 0):
             self.graphs.run(self._draft, size)
-        return self._drafts_of(self._rows[: len(slots)])[:, :count].contiguous()
+        if repeating:
+            self._slots.repeat(repeating, count)
+        return self._drafts_of(self._rows[: len(rows)], count)
 
     def note_last(self, slots: Tensor, streams: Tensor) -> None:
         self.last[slots] = self._ahead[slots] = streams
@@ -128,8 +131,8 @@ class DecodeLane:
         slots = self._rows[:size, None].expand(-1, width).flatten().contiguous()
         return self._slots.batch([slots, *self._layouts[size, width]], self._slots.reach, back)
 
-    def _drafts_of(self, slots: Tensor) -> Tensor:
-        return self._slots.history[slots[:, None], self._slots.lengths[slots, None] + 1 + self._places]
+    def _drafts_of(self, slots: Tensor, count: int) -> Tensor:
+        return self._slots.history[slots[:, None], self._slots.lengths[slots, None] + self._places[1 : count + 1]]
 
     def _forward(self, size: int, width: int, on_card: int) -> None:
         stage, batch = self._stage, replace(self._batch(size, width), on_card=bool(on_card))
@@ -170,11 +173,11 @@ class DecodeLane:
         further than the answer, even with one more round in flight, and can be cached.
         """
         (size, width), state = tokens.shape, self._sampler.state
-        drafts = self._drafts_of(batch.slots)
-        earlier = torch.where(self._places < batch.before[:, None], drafts, -1)
+        drafts = self._drafts_of(batch.slots, width - 1)
+        earlier = torch.where(self._places[: width - 1] < batch.before[:, None], drafts, -1)
         drawn = self._stage.kernels.sample(logits, batch.slots, batch.positions, state, earlier).view(size, width)
         ends = self._sampler.ends(batch).view(size, width)
-        accepted = self.agreeing(batch, (drawn[:, :-1] == drafts[::width, : width - 1]) > (ends[:, :1] | ends[:, 1:]))
+        accepted = self.agreeing(batch, (drawn[:, :-1] == drafts[::width]) > (ends[:, :1] | ends[:, 1:]))
         stands = batch.before.view(size, width) <= accepted[:, None]
         tokens.copy_(torch.where(stands, drawn, REJECTED))
         places = batch.slots.long() * state.seen.shape[1] + drawn.flatten().clamp(min=0)
@@ -193,7 +196,7 @@ class DecodeLane:
         batch = self._batch(size, 1, back=1 - made)
         self._ahead[rows] = streams = stage.drafter.advance(self._ahead[rows], batch)
         logits = stage.drafter.logits(streams, self._sampler.state.seen, rows, self._logits[:size])
-        earlier = torch.where(self._places < made[:, None], self._drafts_of(rows), -1)
+        earlier = torch.where(self._places[: self._most] < made[:, None], self._drafts_of(rows, self._most), -1)
         free = replace(self._sampler.state, allowed=None)  # a grammar has not seen the last token yet
         self._slots.append(
             rows, batch.positions + 1, stage.kernels.sample(logits, rows, batch.positions + 1, free, earlier)

@@ -8,6 +8,7 @@ import torch
 from flashover.kernels.graphs import Work
 from flashover.model.stage import Stage
 from flashover.offload.pinned import finish_work
+from flashover.plan.depth import most_drafts
 from flashover.plan.types import Capacity
 from flashover.runner.decode import DecodeLane
 from flashover.runner.lending import Lending
@@ -23,7 +24,7 @@ class Lanes:
     def __init__(self, stage: Stage, capacity: Capacity, device: torch.device, pictures: bool = False) -> None:
         self.stage, self._capacity = stage, capacity
         self.slots = Slots(stage.config, capacity, device, pictures)
-        self.sampler = Sampler(capacity.slots, capacity.drafts, stage.config.vocabulary, device)
+        self.sampler = Sampler(capacity.slots, most_drafts(capacity.drafts), stage.config.vocabulary, device)
         self.decode = DecodeLane(stage, self.slots, self.sampler, capacity)
         self.prefill = PrefillLane(stage, self.slots, self.sampler, self.decode, capacity)
         cache = stage.expert_cache

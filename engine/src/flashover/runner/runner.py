@@ -57,6 +57,8 @@ class Runner:
             vision,
             plan.picture_tokens,
             token_operations(self.stage.config, plan.stages[0]),
+            lookup=True,
+            costs=plan.costs,
         )
         self.answers = rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
         by_slot = self.stage.slot_state() + ([lanes.decode.last] if self.stage.drafter else [])
@@ -110,7 +112,7 @@ class Runner:
         if tokens and self._tally:
             self._tally.add_step(decoding, tokens)
         if step.draft and self.stage.last:
-            pending.add_drafts(self.lanes.decode.draft([row.slot for row in step.rows if row.sample], step.draft))
+            pending.add_drafts(self.lanes.decode.draft([row for row in step.rows if row.sample], step.draft))
         self.snapshots.copy(step.after)
         return pending.close(self.device)
 

@@ -76,6 +76,15 @@ class Slots:
             slots, offsets, tokens = upload(entries, self.device).unbind(1)
             self.history[slots, self.lengths[slots] + offsets] = tokens
 
+    def repeat(self, rows: Sequence[Row], count: int) -> None:
+        """Follow each slot's last token with `count` drafts, which repeat the tokens at its row's distance."""
+        entries = [
+            (row.slot, 1 + place, 1 + place % row.distance - row.distance) for row in rows for place in range(count)
+        ]
+        slots, places, sources = upload(entries, self.device).unbind(1)
+        lengths = self.lengths[slots]
+        self.history[slots, lengths + places] = self.history[slots, lengths + sources]
+
     def longest(self, rows: Sequence[Row]) -> int:
         """A bound that needs no reading of the lengths from the device."""
         return max(self._page_counts[row.slot] for row in rows) * self._page_size + self._overshoot

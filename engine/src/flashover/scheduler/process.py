@@ -61,6 +61,7 @@ def run(folder: Path) -> NoReturn:
                 for request_id in ids:
                     scheduler.remove(request_id)
             case ReportRequest():
+                scheduler.drafting.steady = message.steady
                 tell_runners(message)
             case Report():
                 client.send(message)

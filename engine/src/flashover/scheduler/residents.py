@@ -227,12 +227,13 @@ class Residents:
         )
 
     def _pages_for_next_step(self, sequence: Sequence) -> int:
-        """A step may accept all its drafts, and then makes as many again.
+        """A step may accept all its drafts, and then the MTP layer makes more.
 
         With drafts, the answer's last token may be run before anyone knows that it is the last.
         """
         drafts = self._limits.drafts
-        reach = min(sequence.known + sequence.unsure + 2 * drafts, sequence.longest + bool(drafts))
+        ahead = sequence.unsure + max(sequence.drafted, drafts) + drafts
+        reach = min(sequence.known + ahead, sequence.longest + bool(drafts))
         return -(-reach // self._limits.page_size)
 
 

@@ -15,13 +15,13 @@ Cached prefixes move beside a step's rows, and in a step of their own if there a
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import ceil, inf
 
 from msgspec.structs import replace
 
-from flashover.plan.depth import depths
+from flashover.scheduler.drafting import Drafting
 from flashover.scheduler.matcher import Matcher
 from flashover.scheduler.pace import Pace
 from flashover.scheduler.residents import Residents
@@ -59,8 +59,7 @@ class Scheduler:
         self.limits, self._clock, self._connect = limits, clock, connect
         self._residents, self._pace = Residents(limits, clock), Pace(limits)
         self._prefixes, self._tiers = self._residents.prefixes, self._residents.prefixes.tiers
-        self.sight = Sight(limits)
-        self._depths = depths(limits.slots, limits.step_tokens, limits.drafts)
+        self.sight, self.drafting = Sight(limits), Drafting(limits)
         self._open: dict[int, Sequence] = {}  # waiting, running, or with only its last tokens to come
         self._in_flight: deque[_Flight] = deque()
         self._unmasked: list[Sequence] = []  # those whose grammars the latest step waits for
@@ -116,8 +115,7 @@ class Scheduler:
         self._prefixes.record(filed)
 
     def add(self, request: Request) -> None:
-        self._open[request.id] = sequence = Sequence(request, self.limits.page_size)
-        self._residents.enqueue(sequence)
+        self._residents.enqueue(self._open_sequence(request))
 
     def remove(self, request_id: int) -> None:
         """Forget a request and free its memory. Rows of it that are in flight will be passed over."""
@@ -168,6 +166,13 @@ class Scheduler:
     def audit(self) -> None:
         self._residents.audit()
 
+    def _open_sequence(
+        self, request: Request, matcher: Matcher | Steered | None = None, cold: bool = False
+    ) -> Sequence:
+        outlook = self.drafting.outlook_for(request)
+        self._open[request.id] = sequence = Sequence(request, self.limits.page_size, matcher, cold, outlook)
+        return sequence
+
     def _plan(self) -> StepPlan | None:
         residents, tiers = self._residents, self._tiers
         tiers.allowance = inf
@@ -191,15 +196,16 @@ class Scheduler:
         if not (decoding or chunks or admissions or viewing or before or beside or tiers.files):
             return None
 
-        depth = self._depth(len(decoding))
-        verify = depth if decoding and not chunks and all(sequence.drafted >= depth for sequence in decoding) else 0
         counts = dict.fromkeys(decoding, 1) | chunks
+        _learn(counts)
+        verify = 0 if chunks else self.drafting.to_verify(decoding)
         owners = [(sequence, sequence.length) for sequence in counts]
         if pastes := list(self.sight.pastes(counts)):
             viewing = replace(viewing or Viewing(), pastes=pastes)
         rows = [sequence.advance(count, verify) for sequence, count in counts.items()]
         sampling = [sequence for sequence, row in zip(counts, rows, strict=True) if row.sample]
-        draft = self._depth(len(sampling)) if sampling and all(each in sampling for each in prefilling) else 0
+        draft = self.drafting.to_make(sampling) if all(each in sampling for each in prefilling) else 0
+        rows = [sequence.with_drafts(row, draft) for sequence, row in zip(counts, rows, strict=True)]
         for sequence in counts:
             if sequence.matcher is None and (matcher := self._matcher_for(sequence)):
                 sequence.matcher = self._matchers[sequence.request.id] = matcher
@@ -207,7 +213,6 @@ class Scheduler:
         self._unmasked = [sequence for sequence in sampling if sequence.matcher]
         held = max(tiers.pages.reach, _reach(before + beside))
         for sequence in counts:
-            sequence.drafted = draft
             residents.save_prompt(sequence)
             self._release_if_done(sequence)
         plan = StepPlan(
@@ -237,12 +242,13 @@ class Scheduler:
         ]
         if not ready:
             return None
-        draft, owners = self._depth(len(ready)), [(sequence, sequence.length) for sequence in ready]
-        for sequence in ready:
-            sequence.drafted = draft
+        _learn(ready)
+        owners, rows = [(sequence, sequence.length) for sequence in ready], [sequence.advance(0) for sequence in ready]
+        draft = self.drafting.to_make(ready)
+        rows = [sequence.with_drafts(row, draft) for sequence, row in zip(ready, rows, strict=True)]
         self._in_flight.append(_Flight(owners, False, 0, 0, self._clock()))
         self._steps, self._redrew = self._steps + 1, True
-        return StepPlan(self._steps - 1, [sequence.advance(0) for sequence in ready], draft=draft, masked=True)
+        return StepPlan(self._steps - 1, rows, draft=draft, masked=True)
 
     def _release_if_done(self, sequence: Sequence) -> None:
         """Its last row is on its way. It keeps its slot if it may have to draw again, or its answer is to be cached."""
@@ -264,9 +270,6 @@ class Scheduler:
         return [
             each for each in ready[:places] if each in residents.running and not each.leaving and residents.grow(each)
         ]
-
-    def _depth(self, sequences: int) -> int:
-        return next(depth for size, depth in self._depths.items() if size >= sequences)
 
     def _masks(self) -> Masks | None:
         """A grammar must have seen every token before those that the step draws."""
@@ -299,8 +302,7 @@ class Scheduler:
                 self._tiers.drop(snapshot)
             if sequence.cached and first:  # the fault may be that of the sequence that made its snapshot
                 self._residents.release(sequence)
-                self._open[request.id] = again = Sequence(request, self.limits.page_size, sequence.matcher, cold=True)
-                self._residents.enqueue(again, first=True)
+                self._residents.enqueue(self._open_sequence(request, sequence.matcher, cold=True), first=True)
                 return None
         if not (update := sequence.record(start, verify, row)):
             return None
@@ -320,6 +322,12 @@ class Scheduler:
 
     def _is_open(self, sequence: Sequence) -> bool:
         return self._open.get(sequence.request.id) is sequence
+
+
+def _learn(sequences: Iterable[Sequence]) -> None:
+    for sequence in sequences:
+        if sequence.outlook:
+            sequence.outlook.learn()
 
 
 def _reach(copies: list[Copy]) -> int:

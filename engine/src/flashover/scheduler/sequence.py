@@ -4,8 +4,11 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from flashover.scheduler.hashes import HashedPrompt
 from flashover.scheduler.matcher import Matcher
+from flashover.scheduler.outlook import Outlook
 from flashover.scheduler.prefixes import Claim
 from flashover.scheduler.steering import Steered
 from flashover.scheduler.tree import Snapshot
@@ -22,6 +25,7 @@ class Sequence:
     page_size: int
     matcher: Matcher | Steered | None = None
     cold: bool = False  # it may resume from no snapshot but the one that it is parked in
+    outlook: Outlook | None = None  # where the engine drafts
     generated: list[int] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)
     awaited: int = 0  # rows in flight that sample
@@ -94,7 +98,14 @@ class Sequence:
         self.length += count
         self.awaited += sample
         self.unsure += verify
+        if sample and self.outlook:
+            self.outlook.expect(verify)
         return row
+
+    def with_drafts(self, row: Row, count: int) -> Row:
+        """Have its latest row end by making this many."""
+        self.drafted = count
+        return replace(row, distance=self.outlook.distance) if count and row.sample and self.outlook else row
 
     def note_read(self, start: int) -> int:
         """Return how many of the prompt's tokens its latest row, which began at `start`, is the first to run."""
@@ -105,6 +116,8 @@ class Sequence:
         """Count the row in flight as one that draws nothing, and so accepts none of its `verify` drafts."""
         self.awaited -= 1
         self.unsure -= verify
+        if self.outlook:
+            self.outlook.miss()
 
     def record(self, start: int, verify: int, result: RowResult) -> Update | None:
         """Take in the result of a row that began at position `start`, and return what the server should hear."""
@@ -117,6 +130,8 @@ class Sequence:
         self.unsure -= verify
         self.length += len(result.tokens) - 1
         self.drafts = result.drafts
+        if self.outlook:
+            self.outlook.record(result.tokens)
 
         tokens, finish = self._until_the_end(result)
         if self.matcher and not finish:

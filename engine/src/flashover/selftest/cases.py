@@ -15,6 +15,7 @@ from flashover.kernels.int8 import Int8, Matrix
 from flashover.kernels.kernel_set import Kernels
 from flashover.offload.table import HostTable
 from flashover.plan import sizes
+from flashover.plan.depth import DEFAULT_DRAFTS, most_drafts
 from flashover.selftest.inputs import clone, make_batch
 from flashover.spec.blocks import GGUF_TYPES
 from flashover.spec.config import ModelConfig
@@ -27,7 +28,7 @@ from flashover.weights.stepped import Stepped
 _TWINS = Kernels()
 _BLOCK_TYPES = [name for name in GGUF_TYPES if name != "NVFP4"]  # whose experts are repacked as ModelOpt's
 _EXPERTS = 24  # of a layer's, which would not fit beside their twins' copies on a small card
-_DRAFTS = 4
+_DRAFTS = most_drafts(DEFAULT_DRAFTS)
 
 Call = Callable[[], Any]
 

@@ -35,6 +35,7 @@ class ReportRequest(Struct, frozen=True, tag=True):
 
     ceilings: bool = False  # time a copy and a large product
     trace: Trace | None = None  # its breakdown comes with the next report
+    steady: bool = False  # until the next request, every round has all the drafts that the MTP layer can make
 
 
 class Report(Struct, frozen=True, tag=True):

@@ -26,9 +26,11 @@ class Imposed(Struct, frozen=True):
 
     routing: Literal["even", "mixed"] = "even"  # even is the weights' own
     acceptance: bool = False  # of drafts, as published
+    texts: bool = False  # a prompt's first token is the number of one of `TEXTS`, if it is that small
 
 
 NOTHING_IMPOSED = Imposed()
+TEXTS = "usual", "hard", "copy"  # accepts drafts as published, accepts none, and repeats its prompt from the start
 
 
 class Start(Struct, frozen=True, tag=True):

@@ -6,6 +6,7 @@ live on the device, so the scheduler can plan a step before it has the result of
 
 from msgspec import Struct
 
+from flashover.plan.types import FREE_DRAFTS, StepCosts
 from flashover.spec.vision import VisionConfig
 from flashover.wire.copies import Copy, FileOrder
 from flashover.wire.pictures import Picture, Viewing
@@ -62,6 +63,7 @@ class Row(Struct, frozen=True):
     score: bool = False  # report the log-probability of each known token that follows one of the row's
     drawn: list[int] = []  # in a pipeline, the row's first tokens if the last stage drew them, for the other stages
     kept: int = 0  # in a pipeline, how many tokens of the slot's last row stand, if that one had drafts
+    distance: int = 0  # its new drafts repeat the tokens that stand this far back. With 0, the MTP layer makes them
 
 
 class StepPlan(Struct, frozen=True, tag=True):
@@ -118,7 +120,7 @@ class Limits(Struct, frozen=True):
     max_model_len: int  # only drafts take a slot's length past this
     step_tokens: int  # the most tokens in one plan; at least `slots`
     stages: int = 1
-    drafts: int = 0  # the most in a round
+    drafts: int = 0  # the most that the MTP layer makes for a round
     snapshots: int = 0  # places on the cards
     host_snapshots: int = 0  # the size of the host memory, which pages share
     vocabulary: int = 0
@@ -132,3 +134,5 @@ class Limits(Struct, frozen=True):
     vision: VisionConfig | None = None  # if the tower is loaded
     picture_tokens: int = 0  # the most that it takes at once
     token_operations: float = 1.0  # that the first stage's ranks each do for a token of a prompt
+    lookup: bool = False  # drafts may also be looked up in a sequence's own tokens
+    costs: StepCosts = FREE_DRAFTS

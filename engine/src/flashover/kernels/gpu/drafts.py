@@ -33,10 +33,9 @@ def _finite(x: Val) -> Val:
 def _try(
     CARD: constexpr, projected: Ptr, ring: Ptr, memory: Ptr, corrections: Ptr, taps: Ptr, rate: Ptr, bias: Ptr,
     out: Ptr, slots: Ptr, positions: Ptr, count: Val, C: constexpr, LENGTH: constexpr, MOST: constexpr,
-    WIDTH: constexpr, VALUES: constexpr,
+    WIDTH: constexpr, VALUES: constexpr, TOKENS: constexpr,
 ) -> None:  # fmt: skip
-    """A product takes at least 16 rows, so a tile holds 8 tokens' queries, and then their keys."""
-    tl.static_assert(MOST <= 8)
+    """A product takes at least 16 rows, so a tile holds the queries of 8 TOKENS or more, and then their keys."""
     head, first = tl.program_id(1), tl.program_id(2) * count
     slot, start = tl.load(slots + first).to(tl.int64), tl.load(positions + first)
     key, value = tl.arange(0, C.key_width), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
@@ -44,11 +43,11 @@ def _try(
     head_rate, head_bias = tl.load(rate + head), tl.load(bias + head)
     dtype: constexpr = projected.dtype.element_ty
     group: constexpr = C.value_heads // C.key_heads
-    i = tl.arange(0, 16)
-    row, column, token = i[:, None], i[None, :], i[:, None] % 8
-    inside, is_key = token < count, row >= 8
+    i = tl.arange(0, 2 * TOKENS)
+    row, column, token = i[:, None], i[None, :], i[:, None] % TOKENS
+    inside, is_key = token < count, row >= TOKENS
     writes, ring = inside & is_key, ring + slot * LENGTH * C.channels
-    keys = row // 8 * C.keys + head // group * C.key_width + key[None, :]
+    keys = row // TOKENS * C.keys + head // group * C.key_width + key[None, :]
     values = 2 * C.keys + head * C.value_width + value[None, :]
     qk = from_ring(ring, taps, keys, start, token, C, LENGTH)
     v = from_ring(ring, taps, values, start, token, C, LENGTH)
@@ -56,20 +55,21 @@ def _try(
 
     own, newest = projected + (first + token) * token_stride(C), ring + (start + token & LENGTH - 1) * C.channels
     raw_qk, raw_v = tl.load(own + keys, inside, 0.0), tl.load(own + values, inside, 0.0)
-    beta, log_decay = gates(projected + (first + i % 8) * token_stride(C), head_rate, head_bias, head, i % 8 < count, C)
+    gated = projected + (first + i % TOKENS) * token_stride(C)
+    beta, log_decay = gates(gated, head_rate, head_bias, head, i % TOKENS < count, C)
     qk = unit(silu(qk + from_row(own, taps, keys, token, inside, C))).to(dtype)
     v = silu(v + from_row(own, taps, values, token, inside, C)).to(dtype).to(tl.float32)
     # The ring is too long for these to meet another program's reads.
     tl.store(newest + keys, raw_qk, inside & (tl.program_id(0) == 0) & (head % group == 0))
     tl.store(newest + values, raw_v, writes)
 
-    total = tl.reshape(tl.cumsum(tl.reshape(log_decay, (2, 8)), 1), (16,))
-    causal, decay = (column >= 8) & (token >= column - 8), tl.exp(total[:, None] - total[None, :])
+    total = tl.reshape(tl.cumsum(tl.reshape(log_decay, (2, TOKENS)), 1), (2 * TOKENS,))
+    causal, decay = (column >= TOKENS) & (token >= column - TOKENS), tl.exp(total[:, None] - total[None, :])
     overlaps = tl.where(causal, dot(CARD, qk, qk.T) * decay, 0.0)
     recalled = tl.exp(total)[:, None] * _recall(CARD, qk, m)
     lower, errors = beta[:, None] * overlaps, beta[:, None] * (v - recalled)
     # Zero times NaN is NaN, so a draft that is not finite stays out of the products. Only its own output shows it.
-    solver = invert(CARD, tl.where((row > column) & _finite(lower), lower, 0.0), triton.next_power_of_2(MOST))
+    solver = invert(CARD, tl.where((row > column) & _finite(lower), lower, 0.0), TOKENS)
     u = dot(CARD, solver, tl.where(writes & _finite(errors), errors, 0.0))
     o = dot(CARD, overlaps, u, tl.where(_finite(errors), recalled, errors))
     tl.store(out + (first + token) * C.values + head * C.value_width + value[None, :], o, inside & ~is_key)
@@ -102,13 +102,14 @@ def try_deltanet(
     card: Card, projected: Tensor, weights: DeltaNetWeights, state: DeltaNetState, corrections: Tensor, batch: Batch
 ) -> Tensor:
     config, rows = weights.config, len(batch.rows)
+    count = len(projected) // rows
     out = projected.new_empty(len(projected), config.values)
     values, warps = (64, 4) if card.roomy(projected.dtype) else (16, 8)
     values = min(config.value_width, values)
     card.launch(
         _try, (config.value_width // values, config.value_heads, rows), projected, state.ring, state.memory,
-        corrections, weights.taps, weights.rate, weights.bias, out, batch.slots, batch.positions,
-        len(projected) // rows, config, state.ring.shape[1], corrections.shape[1], corrections.shape[3], values,
+        corrections, weights.taps, weights.rate, weights.bias, out, batch.slots, batch.positions, count, config,
+        state.ring.shape[1], corrections.shape[1], corrections.shape[3], values, max(8, triton.next_power_of_2(count)),
         warps=warps,
     )  # fmt: skip
     return finish(card, out, projected, weights)

@@ -50,12 +50,12 @@ def _step(
     program = Program.of(
         "step", min(threads, config.key_width * config.value_width // 4), KEY_WIDTH=config.key_width,
         VALUE_WIDTH=config.value_width, TAPS=config.taps, SILU=config.gate == "silu", EPSILON=float(weights.epsilon),
-        MOST=most, TRYING=corrections is not None, RESIDENT=2,
+        COUNT=len(projected) // rows, MOST=most, TRYING=corrections is not None, RESIDENT=2,
     )  # fmt: skip
     launch(
         program, (config.value_heads, rows), projected, state.ring, state.memory, corrections, weights.taps,
         weights.rate, weights.bias, weights.norm, out, batch.slots, batch.positions, config.key_heads,
-        len(projected) // rows, state.ring.shape[1], width,
+        state.ring.shape[1], width,
     )  # fmt: skip
     return out
 

@@ -11,18 +11,20 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
-from flashover.kernels.kernel_set import Route
-from flashover.kernels.operands import Routing
+from flashover.kernels.kernel_set import Route, Sample
+from flashover.kernels.operands import Routing, SamplingState
 from flashover.plan.speed import TOKENS_A_ROUND
 from flashover.runner.lanes import Lanes
 from flashover.spec.config import ExpertsConfig
-from flashover.wire.startup import Imposed
+from flashover.wire.startup import TEXTS, Imposed
+from flashover.wire.steps import Admission
 
 # An expert's score is a fixed term, a slow and a fast one that drift from token to token, and noise, all unit normal.
 # These weights and correlations were fitted to published counts of the experts that windows of real text touch.
 _WEIGHTS, _CORRELATIONS = (1.1, 1.0), (0.98, 0.7)
 _LENGTH, _AT_ONCE = 8192, 128  # tokens of routing, in which each prompt starts elsewhere, and those drawn at once
 _LEAD = 30.0  # added to the chosen experts' logits, which leaves their weights as they were among themselves
+_COPY = TEXTS.index("copy")
 
 
 def mixed_routing(layers: int, config: ExpertsConfig, tokens: int, device: torch.device, seed: int = 0) -> Tensor:
@@ -47,17 +49,28 @@ def mixed_routing(layers: int, config: ExpertsConfig, tokens: int, device: torch
     return torch.cat(found, 1)
 
 
+def _acceptance(imposed: Imposed) -> Tensor:
+    """Return the drafts that stand in a round at each place, for each of `TEXTS` and then for any other text."""
+    chances = torch.tensor([more - fewer for fewer, more in pairwise(TOKENS_A_ROUND)])
+    usual = (torch.rand(_LENGTH, 1, generator=torch.Generator().manual_seed(0)) < chances).sum(1)
+    return torch.stack((usual, usual * 0, torch.full_like(usual, _LENGTH), usual * imposed.acceptance)).int()
+
+
 class Imposer:
     """Make it before the graphs are captured."""
 
     def __init__(self, lanes: Lanes, imposed: Imposed) -> None:
         stage, device = lanes.stage, lanes.slots.device
-        self._accepted: Tensor | None = None
-        if imposed.acceptance:
-            chances = torch.tensor([more - fewer for fewer, more in pairwise(TOKENS_A_ROUND)])
-            draws = torch.rand(_LENGTH, 1, generator=torch.Generator().manual_seed(0))
-            self._accepted = (draws < chances).sum(1).int().to(device)
+        self._history, self._own_agreeing = lanes.slots.history, lanes.decode.agreeing
+        self._accepted = _acceptance(imposed).to(device)
+        self._unimposed = torch.tensor([False, False, True, not imposed.acceptance], device=device)
+        self._least_text = 0 if imposed.texts else len(TEXTS)
+        if imposed.acceptance or imposed.texts:
             lanes.decode.agreeing = self._agreeing
+        if imposed.texts and stage.drafter:
+            self._prompt_lengths, self._admit = torch.zeros_like(lanes.slots.lengths), lanes.sampler.admit
+            lanes.sampler.admit = self._admit_with_length  # type: ignore[method-assign]
+            stage.kernels = replace(stage.kernels, sample=partial(self._sample, stage.kernels.sample))
         if imposed.routing == "mixed":
             self._table = mixed_routing(len(stage.layers), stage.config.experts, _LENGTH, device, stage.indices.start)
             self._lead, self._advance = torch.full((), _LEAD, device=device), stage.advance
@@ -69,14 +82,33 @@ class Imposer:
         return (batch.history[:, 0][batch.slots] + batch.positions - back) % _LENGTH
 
     def _agreeing(self, batch: Batch, matches: Tensor) -> Tensor:
-        assert self._accepted is not None
         drafts = matches.shape[1]
-        return self._accepted[self._places(batch)[:: drafts + 1]].clamp(max=drafts)
+        texts = self._texts(batch.slots[:: drafts + 1])
+        imposed = self._accepted[texts, self._places(batch)[:: drafts + 1]].clamp(max=drafts)
+        return torch.where(self._unimposed[texts], self._own_agreeing(batch, matches), imposed)
+
+    def _texts(self, slots: Tensor) -> Tensor:
+        return self._history[:, 0][slots].clamp(self._least_text, len(TEXTS))
+
+    def _admit_with_length(self, admission: Admission, tokens: Tensor) -> None:
+        self._prompt_lengths[admission.slot : admission.slot + 1].fill_(admission.prompt_length)
+        self._admit(admission, tokens)
+
+    def _sample(
+        self, sample: Sample, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState,
+        drafts: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """The MTP layer draws without masks. It is left to guess, so a copy gains only what is looked up."""
+        drawn = sample(logits, slots, positions, state, drafts)
+        if state.allowed is None:
+            return drawn
+        copied = self._history[slots, (positions + 1 - self._prompt_lengths[slots]).clamp_(min=0)]
+        return torch.where(self._history[:, 0][slots] == _COPY, copied, drawn)
 
     def _advance_as_imposed(self, streams: Tensor, batch: Batch) -> Tensor:
         places = self._places(batch)
         if batch.verifying:
-            accepted = 0 if self._accepted is None else self._accepted[self._places(batch, batch.before)]
+            accepted = self._accepted[self._texts(batch.slots), self._places(batch, batch.before)]
             self._chosen = self._table[(batch.before > accepted).int(), places].int()
         else:
             self._chosen = self._table[0, places].int()

@@ -1,23 +1,24 @@
-// DeltaNet for one head of a row of up to MOST tokens, with the state in registers: a thread has four values of a band
-// of keys. When TRYING, what the tokens would write goes to `corrections`, and the state stays.
+// DeltaNet for one head of a row of COUNT tokens, with the state in registers: a thread has four values of a band
+// of keys. When TRYING, the state stays, and what the tokens would write goes to `corrections`, with room for MOST.
 #include <tiles.cuh>
 
 constexpr int ACROSS = VALUE_WIDTH / 4, BANDS = THREADS / ACROSS, EACH = KEY_WIDTH / BANDS;
-constexpr int OWN_CHANNELS = 2 * KEY_WIDTH + VALUE_WIDTH, TURNS = TRYING ? 2 : 1;
+constexpr int OWN_CHANNELS = 2 * KEY_WIDTH + VALUE_WIDTH;
+constexpr int TURNS = TRYING && COUNT <= 8 ? 2 : 1;  // two save a barrier, but a long row needs their room
 
 struct alignas(16) Four { float at[4]; };
 struct Memory {
-  Four recalled[TURNS][BANDS][ACROSS], answered[TURNS][BANDS][ACROSS];  // by turns, which saves a barrier
-  float mixed[MOST][OWN_CHANNELS], gates[MOST][VALUE_WIDTH], outputs[MOST][VALUE_WIDTH];
-  float betas[MOST], decays[MOST], overlaps[MOST];
+  Four recalled[TURNS][BANDS][ACROSS], answered[TURNS][BANDS][ACROSS];
+  float mixed[COUNT][OWN_CHANNELS], outputs[COUNT][VALUE_WIDTH], norm[VALUE_WIDTH];
+  float betas[COUNT], decays[COUNT], overlaps[COUNT];
+  half gates[COUNT][VALUE_WIDTH];
 };
 
 KERNEL step(const half* __restrict__ projected, half* ring, float* states, float* corrections,
             const float* __restrict__ taps, const float* __restrict__ rate, const float* __restrict__ bias,
             const float* __restrict__ norm, half* out, const int* __restrict__ slots, const int* __restrict__ positions,
-            int key_heads, int count, int length, int kept_width) {
-  if (!TRYING) count = 1;  // as a constant, it spares the registers of a loop
-  const int head = blockIdx.x, heads = gridDim.x, group = heads / key_heads, first = blockIdx.y * count;
+            int key_heads, int length, int kept_width) {
+  const int head = blockIdx.x, heads = gridDim.x, group = heads / key_heads, first = blockIdx.y * COUNT;
   const int channels = 2 * key_heads * KEY_WIDTH + heads * VALUE_WIDTH, stride = channels + heads * (VALUE_WIDTH + 2);
   const int start = load(positions + first), band = thread() / ACROSS, own = thread() % ACROSS;
   const i64 slot = load(slots + first);
@@ -27,7 +28,7 @@ KERNEL step(const half* __restrict__ projected, half* ring, float* states, float
   if (start > 0) UNROLLED(i, EACH) m[i] = load(state + i * ACROSS);
 
   Memory& memory = shared<Memory>();
-  if (thread() < count) {
+  if (thread() < COUNT) {
     const half* logits = projected + (thread() + 1) * stride - 2 * heads + head;
     memory.betas[thread()] = sigmoid(widen(load(logits)));
     memory.decays[thread()] = __expf(-load(rate + head) * softplus(widen(load(logits + heads)) + load(bias + head)));
@@ -37,31 +38,30 @@ KERNEL step(const half* __restrict__ projected, half* ring, float* states, float
     int channel = (i / KEY_WIDTH * key_heads + head / group) * KEY_WIDTH + i % KEY_WIDTH;  // of a query or a key
     if (value >= 0) channel = 2 * key_heads * KEY_WIDTH + head * VALUE_WIDTH + value;
     if (value >= VALUE_WIDTH) channel += (heads - 1) * VALUE_WIDTH;  // the values' gate
-    float x[TAPS - 1 + MOST] = {}, weights[TAPS];
-    float* fresh = x + TAPS - 1;
-    UNROLLED(t, MOST) if (t < count) fresh[t] = widen(load(projected + t * stride + channel));
     if (value >= VALUE_WIDTH) {
-      const float weight = load(norm + value - VALUE_WIDTH);
-      UNROLLED(t, MOST) memory.gates[t][value - VALUE_WIDTH] = weight * sigmoid(fresh[t]) * (SILU ? fresh[t] : 1);
+      memory.norm[value - VALUE_WIDTH] = load(norm + value - VALUE_WIDTH);
+      UNROLLED(t, COUNT) memory.gates[t][value - VALUE_WIDTH] = load(projected + t * stride + channel);
       continue;
     }
+    float x[TAPS - 1 + COUNT] = {}, weights[TAPS];
+    float* fresh = x + TAPS - 1;
+    UNROLLED(t, COUNT) fresh[t] = widen(load(projected + t * stride + channel));
     UNROLLED(tap, TAPS) {
       const int position = start - (TAPS - 1) + tap;
       weights[tap] = load(taps + tap * channels + channel);
       if (tap < TAPS - 1 && position >= 0) x[tap] = widen(load(ring + (position & length - 1) * channels + channel));
     }
-    UNROLLED(t, MOST) {
+    UNROLLED(t, COUNT) {
       float total = 0;
       UNROLLED(tap, TAPS) total += weights[tap] * x[t + tap];
       memory.mixed[t][i] = value < 0 ? total * sigmoid(total) : rounded(total * sigmoid(total));
       // The ring is too long for this to meet the read of another head of the group.
-      if (t < count && (value >= 0 || head % group == 0))
-        store(ring + (start + t & length - 1) * channels + channel, fresh[t]);
+      if (value >= 0 || head % group == 0) store(ring + (start + t & length - 1) * channels + channel, fresh[t]);
     }
   }
   __syncthreads();
 
-  for (int t = warp(); t < count; t += WARPS) {  // rounded as in prefill, so that the lanes agree
+  for (int t = warp(); t < COUNT; t += WARPS) {  // rounded as in prefill, so that the lanes agree
     float *q = memory.mixed[t], *k = q + KEY_WIDTH, qq = 0, kk = 0, qk = 0;
     for (int i = lane(); i < KEY_WIDTH; i += 32) qq += q[i] * q[i], kk += k[i] * k[i];
     qq = rsqrtf(warp_sum(qq) + 1e-6f), kk = rsqrtf(warp_sum(kk) + 1e-6f);
@@ -74,21 +74,21 @@ KERNEL step(const half* __restrict__ projected, half* ring, float* states, float
   }
   __syncthreads();
 
-  _Pragma("unroll 1") for (int t = 0; t < count; ++t) {
+  _Pragma("unroll 1") for (int t = 0; t < COUNT; ++t) {
     const float *q = memory.mixed[t], *k = q + KEY_WIDTH, *v = k + KEY_WIDTH, decay = memory.decays[t];
     Four recalled = {}, answered = {}, correction = {};
     UNROLLED(i, EACH) UNROLLED(j, 4) {
       m[i].at[j] *= decay;
       recalled.at[j] += k[band * EACH + i] * m[i].at[j], answered.at[j] += q[band * EACH + i] * m[i].at[j];
     }
-    memory.recalled[t % 2][band][own] = recalled, memory.answered[t % 2][band][own] = answered;
+    memory.recalled[t % TURNS][band][own] = recalled, memory.answered[t % TURNS][band][own] = answered;
     __syncthreads();
-    UNROLLED(b, BANDS) UNROLLED(j, 4) correction.at[j] += memory.recalled[t % 2][b][own].at[j];
+    UNROLLED(b, BANDS) UNROLLED(j, 4) correction.at[j] += memory.recalled[t % TURNS][b][own].at[j];
     UNROLLED(j, 4) correction.at[j] = memory.betas[t] * (v[4 * own + j] - correction.at[j]);
     UNROLLED(i, EACH) UNROLLED(j, 4) m[i].at[j] += k[band * EACH + i] * correction.at[j];
     if (band == 0) {
       answered = {};
-      UNROLLED(b, BANDS) UNROLLED(j, 4) answered.at[j] += memory.answered[t % 2][b][own].at[j];
+      UNROLLED(b, BANDS) UNROLLED(j, 4) answered.at[j] += memory.answered[t % TURNS][b][own].at[j];
       UNROLLED(j, 4) answered.at[j] += memory.overlaps[t] * correction.at[j];
       UNROLLED(j, 4) memory.outputs[t][4 * own + j] = answered.at[j] * (1 / sqrtf(KEY_WIDTH));
     }
@@ -97,16 +97,19 @@ KERNEL step(const half* __restrict__ projected, half* ring, float* states, float
       if (thread() < KEY_WIDTH) store(written + thread(), k[thread()]);
       if (band == 1) UNROLLED(j, 4) store(written + KEY_WIDTH + 4 * own + j, correction.at[j]);
       if (thread() == 0) store(written + KEY_WIDTH + VALUE_WIDTH, decay);
+      if (TURNS == 1) __syncthreads();
     }
   }
   if (!TRYING) UNROLLED(i, EACH) store(state + i * ACROSS, m[i]);
   __syncthreads();
 
-  for (int t = warp(); t < count; t += WARPS) {
+  for (int t = warp(); t < COUNT; t += WARPS) {
     float squares = 0;
     for (int i = lane(); i < VALUE_WIDTH; i += 32) squares += memory.outputs[t][i] * memory.outputs[t][i];
     const float scale = rsqrtf(warp_sum(squares) / VALUE_WIDTH + EPSILON);
-    for (int i = lane(); i < VALUE_WIDTH; i += 32)
-      store(out + (i64(first + t) * heads + head) * VALUE_WIDTH + i, memory.outputs[t][i] * scale * memory.gates[t][i]);
+    for (int i = lane(); i < VALUE_WIDTH; i += 32) {
+      const float logit = widen(memory.gates[t][i]), gate = memory.norm[i] * sigmoid(logit) * (SILU ? logit : 1);
+      store(out + (i64(first + t) * heads + head) * VALUE_WIDTH + i, memory.outputs[t][i] * scale * gate);
+    }
   }
 }

@@ -11,10 +11,10 @@ from flashover.ple.mapped import Ids, JoinedRows, MappedRows, disk_reads
 from flashover.wire.fence import fence
 from flashover.wire.ple import ANSWERED, TOKEN_BITS, Exchange, FileTable
 
-_THREADS = 32  # each has one read from disk in flight, so this is not a count of cores
+_THREADS = 128  # each has one read from disk in flight, so this is not a count of cores
 _PIECE = 1024  # rows that one thread copies at a time
-_PREFETCH_PIECE = 256  # tokens
-_PREFETCH_BACKLOG = 4096  # pieces; older ones are dropped, since their prompts have probably run
+_PREFETCH_PIECE = 64  # tokens, so that one step's worth keeps every thread busy
+_PREFETCH_BACKLOG = 16384  # pieces; older ones are dropped, since their prompts have probably run
 
 
 class TableService:
@@ -22,7 +22,7 @@ class TableService:
         self._table, self._pulse = table, pulse
         self._rows = JoinedRows(table) if table.tails else MappedRows(table, unnamed)
         self._readers = ThreadPoolExecutor(_THREADS, "read")
-        self._prefetchers = ThreadPoolExecutor(_THREADS // 2, "prefetch")  # so that no step queues behind a prompt
+        self._prefetchers = ThreadPoolExecutor(_THREADS, "prefetch")  # so that no step queues behind a prompt
         self._backlog: deque[Future[None]] = deque()
         self._disk_reads = disk_reads()
 

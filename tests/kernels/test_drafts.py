@@ -15,7 +15,7 @@ STARTS = {2: 1, 0: 77, 1: 6}  # by slot
 
 
 def batch_of(counts, chunk):
-    slots = Slots(CONFIG, Capacity(4, 1, 64, 128, 0), DEVICE)
+    slots = Slots(CONFIG, Capacity(4, 1, 64, 128, 0), DEVICE, TWINS)
     for slot, start in STARTS.items():
         slots.lengths[slot] = start
     return slots.batch(slots.layout([Row(slot, count) for slot, count in zip(STARTS, counts, strict=True)], chunk), 128)

@@ -21,11 +21,23 @@ from flashover.kernels.operands import (
     DeltaNetWeights,
     NgramHash,
     PleWeights,
+    Rotary,
     Routing,
     SamplingState,
     StreamWeights,
 )
-from flashover.kernels.twins import attention, deltanet, dense, drafts, expert_cache, experts, ple, sampling, streams
+from flashover.kernels.twins import (
+    attention,
+    deltanet,
+    dense,
+    drafts,
+    expert_cache,
+    experts,
+    ple,
+    positions,
+    sampling,
+    streams,
+)
 from flashover.offload.directory import Directory
 from flashover.offload.expert_files import ExpertFiles
 from flashover.offload.table import HostTable
@@ -35,6 +47,13 @@ from flashover.weights.packed import Packed
 _First = TypeVar("_First")
 _Rest = ParamSpec("_Rest")
 _Result = TypeVar("_Result")
+
+
+class PlaceTokens(Protocol):
+    def __call__(
+        self, lengths: Tensor, slots: Tensor, before: Tensor, ahead: Tensor | None, back: int, rotary: Rotary,
+        coordinates: Tensor | None,
+    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 class Linear(Protocol):
@@ -159,6 +178,7 @@ class Sample(Protocol):
 class Kernels:
     """`Kernels()` is the twins, whose docstrings say what each kernel does."""
 
+    place_tokens: PlaceTokens = positions.place_tokens
     linear: Linear = dense.linear
     linear_parts: LinearParts = dense.linear_parts
     linear_where: LinearWhere = dense.linear_where

@@ -24,6 +24,14 @@ class BlockOutput:
 
 
 @dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # [pairs] float32
+    axes: Tensor  # [pairs] the axis whose position turns each pair
+    amplitude: float
+    block: int  # tokens that share an index key, which turns with the first of them
+
+
+@dataclass(frozen=True)
 class StreamWeights:
     """A hyper-connection's."""
 

@@ -7,26 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flashover.spec.config import RotaryConfig, Yarn
+from flashover.kernels.operands import Rotary
+from flashover.spec.config import AttentionConfig, RotaryConfig, Yarn
 from flashover.wire.pictures import Picture
 
 
-class Rotary:
-    def __init__(self, config: RotaryConfig, device: torch.device) -> None:
-        frequencies = 1.0 / config.base ** (torch.arange(0, config.features, 2).float() / config.features)
-        if config.yarn is not None:
-            frequencies = _stretch(frequencies, config, config.yarn)
-        self.frequencies = frequencies.to(device)
-        self.amplitude = 1.0 if config.yarn is None else config.yarn.attention_factor
-        # Pairs take the axes in turn, until height's and width's sections run out and time takes the rest.
-        axes = [pair % 3 if pair // 3 < config.sections[pair % 3] else 0 for pair in range(len(frequencies))]
-        self.axes = torch.tensor(axes, device=device)
-
-    def __call__(self, positions: Tensor) -> Tensor:
-        """Map positions, [..., 3], to cosines and sines, [..., 2, pairs]."""
-        angles = positions.index_select(-1, self.axes) * self.frequencies
-        rotation = torch.stack((angles.cos(), angles.sin()), -2)
-        return rotation if self.amplitude == 1 else rotation * self.amplitude
+def rotary_of(attention: AttentionConfig, device: torch.device) -> Rotary:
+    config = attention.rotary
+    frequencies = 1.0 / config.base ** (torch.arange(0, config.features, 2).float() / config.features)
+    if config.yarn is not None:
+        frequencies = _stretch(frequencies, config, config.yarn)
+    amplitude = 1.0 if config.yarn is None else config.yarn.attention_factor
+    # Pairs take the axes in turn, until height's and width's sections run out and time takes the rest.
+    axes = [pair % 3 if pair // 3 < config.sections[pair % 3] else 0 for pair in range(len(frequencies))]
+    return Rotary(frequencies.to(device), torch.tensor(axes, device=device), amplitude, attention.block)
 
 
 def coordinates(pictures: Sequence[Picture]) -> tuple[np.ndarray, int]:

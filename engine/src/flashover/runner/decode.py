@@ -127,9 +127,9 @@ class DecodeLane:
         self._rows[:size] = upload(slots + [self._slots.spare] * (size - len(slots)), self._slots.device)
         return size
 
-    def _batch(self, size: int, width: int, back: Tensor | None = None) -> Batch:
+    def _batch(self, size: int, width: int, back: int = 0, ahead: Tensor | None = None) -> Batch:
         slots = self._rows[:size, None].expand(-1, width).flatten().contiguous()
-        return self._slots.batch([slots, *self._layouts[size, width]], self._slots.reach, back)
+        return self._slots.batch([slots, *self._layouts[size, width]], self._slots.reach, back, ahead)
 
     def _drafts_of(self, slots: Tensor, count: int) -> Tensor:
         return self._slots.history[slots[:, None], self._slots.lengths[slots, None] + self._places[1 : count + 1]]
@@ -192,14 +192,14 @@ class DecodeLane:
     def _draft(self, size: int) -> None:
         stage, rows = self._stage, self._rows[:size]
         assert stage.drafter is not None
-        made = self._drafted[rows]
-        batch = self._batch(size, 1, back=1 - made)
-        self._ahead[rows] = streams = stage.drafter.advance(self._ahead[rows], batch)
+        made, places = self._drafted.index_select(0, rows), rows.long()
+        batch = self._batch(size, 1, back=1, ahead=self._drafted)
+        streams = stage.drafter.advance(self._ahead.index_select(0, rows), batch)
+        self._ahead.index_copy_(0, places, streams)
         logits = stage.drafter.logits(streams, self._sampler.state.seen, rows, self._logits[:size])
-        earlier = torch.where(self._places[: self._most] < made[:, None], self._drafts_of(rows, self._most), -1)
+        earlier = torch.where(self._places[: self._most] < made[:, None], self._drafts_of(places, self._most), -1)
         free = replace(self._sampler.state, allowed=None)  # a grammar has not seen the last token yet
-        self._slots.append(
-            rows, batch.positions + 1, stage.kernels.sample(logits, rows, batch.positions + 1, free, earlier)
-        )
-        self._drafted[rows] = made + 1
+        positions = batch.positions + 1
+        self._slots.append(places, positions, stage.kernels.sample(logits, rows, positions, free, earlier))
+        self._drafted.index_copy_(0, places, made + 1)
         self._drafted[self._slots.spare :].zero_()

@@ -23,7 +23,7 @@ Progress = Callable[[str, int, int], None]
 class Lanes:
     def __init__(self, stage: Stage, capacity: Capacity, device: torch.device, pictures: bool = False) -> None:
         self.stage, self._capacity = stage, capacity
-        self.slots = Slots(stage.config, capacity, device, pictures)
+        self.slots = Slots(stage.config, capacity, device, stage.kernels, pictures)
         self.sampler = Sampler(capacity.slots, most_drafts(capacity.drafts), stage.config.vocabulary, device)
         self.decode = DecodeLane(stage, self.slots, self.sampler, capacity)
         self.prefill = PrefillLane(stage, self.slots, self.sampler, self.decode, capacity)

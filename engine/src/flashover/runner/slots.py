@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from flashover.kernels.batch import CHUNK, Batch
-from flashover.model.rotary import Rotary, coordinates
+from flashover.kernels.kernel_set import Kernels
+from flashover.model.rotary import coordinates, rotary_of
 from flashover.plan.depth import overshoot
 from flashover.plan.types import Capacity
 from flashover.spec.config import ModelConfig
@@ -24,10 +25,12 @@ def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> T
 
 
 class Slots:
-    def __init__(self, config: ModelConfig, capacity: Capacity, device: torch.device, pictures: bool = False) -> None:
+    def __init__(
+        self, config: ModelConfig, capacity: Capacity, device: torch.device, kernels: Kernels, pictures: bool = False
+    ) -> None:
         self.device, self.spare = device, capacity.slots - 1
-        self._page_size, self._block = capacity.page_size, config.attention.block
-        self._rotary = Rotary(config.attention.rotary, device)
+        self._page_size, self._place = capacity.page_size, kernels.place_tokens
+        self._rotary = rotary_of(config.attention, device)
         self.lengths = torch.zeros(capacity.slots, dtype=torch.int32, device=device)
         self._overshoot, self._spare_page = overshoot(capacity), capacity.pages - 1
         self.reach = capacity.max_model_len + self._overshoot  # no position is this far
@@ -100,18 +103,10 @@ class Slots:
         chunks = np.stack((starts, np.minimum(after[starts] + 1, chunk)), 1)
         return [upload(part, self.device) for part in (slots.repeat(counts), before, after, row_table, chunks)]
 
-    def batch(self, layout: Sequence[Tensor], longest: int, back: Tensor | int | None = None) -> Batch:
-        """The rows start at their slots' lengths, or `back` positions before them."""
+    def batch(self, layout: Sequence[Tensor], longest: int, back: int = 0, ahead: Tensor | None = None) -> Batch:
+        """The rows start at their slots' lengths, less `back`, and plus what `ahead` has for each slot."""
         slots, before, after, rows, chunks = layout
-        positions = self.lengths.index_select(0, slots) + before
-        if back is not None:
-            positions = (positions - back).clamp_(min=0)  # the spare slot is empty
-        own_and_block = torch.stack((positions, positions - positions % self._block), 1)
-        if self._coordinates is None:
-            rotation = self._rotary(own_and_block[..., None].expand(-1, -1, 3))
-        else:
-            entries = own_and_block.add_(slots[:, None], alpha=self.reach + 1).flatten()
-            rotation = self._rotary(self._coordinates.view(-1, 3).index_select(0, entries).view(-1, 2, 3))
+        rotation, positions = self._place(self.lengths, slots, before, ahead, back, self._rotary, self._coordinates)
         return Batch(
             slots,
             positions,

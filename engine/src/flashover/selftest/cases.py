@@ -13,6 +13,7 @@ from flashover.kernels import operands
 from flashover.kernels.batch import CHUNK
 from flashover.kernels.int8 import Int8, Matrix
 from flashover.kernels.kernel_set import Kernels
+from flashover.model.rotary import rotary_of
 from flashover.offload.table import HostTable
 from flashover.plan import sizes
 from flashover.plan.depth import DEFAULT_DRAFTS, most_drafts
@@ -184,6 +185,9 @@ class Cases:
             )
 
         yield Case("store_keys", store)
+        lengths = batch.slots.new_full((capacity.slots,), self._config.positions - tokens)
+        placing = lengths, batch.slots, batch.before, None, 1, rotary_of(config, self._device), None
+        yield Case("place_tokens", lambda each: partial(each.place_tokens, *placing))
         search = self._input(tokens, config.index_heads, index).round(), state, config, batch
         yield Case(
             "choose_blocks", lambda each: partial(each.choose_blocks, *search), read=lambda x: x[:, :-1], exact=True

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import CHUNK, Batch
+from flashover.kernels.kernel_set import Kernels
 from flashover.plan.memory import page_size
 from flashover.plan.types import Capacity
 from flashover.runner.slots import Slots
@@ -34,7 +35,7 @@ def make_batch(
     size = page_size(config)
     pages_each = ceil(max(start + count for start, count in runs) / size)
     capacity = Capacity(len(runs) + 1, len(runs) * pages_each + 1, size, pages_each * size, 0)
-    slots = Slots(config, capacity, device)
+    slots = Slots(config, capacity, device, Kernels())
     slots.history.random_(config.vocabulary)
     pages = torch.randperm(len(runs) * pages_each).view(len(runs), -1).tolist()
     rows = [Row(len(runs) - 1 - row, count, pages[row]) for row, (_, count) in enumerate(runs)]

@@ -12,6 +12,7 @@ from flashover.kernels.gpu import (
     keys,
     one_token,
     ple,
+    positions,
     router,
     sampling,
     streams,
@@ -25,6 +26,7 @@ from flashover.spec.errors import CheckpointError
 
 def triton_kernels(card: Card) -> Kernels:
     return Kernels(
+        place_tokens=bind(positions.place_tokens, card),
         linear=bind(dense.linear, card),
         linear_parts=bind(dense.linear_parts, card),
         linear_where=bind(dense.linear_where, card),

@@ -228,6 +228,7 @@ def test_settings_and_overrides_reach_the_pod_as_data():
             "enablePrefixCaching": False,
             "hfOverrides": {"num_hidden_layers": 40},
             "pleDeviceMemory": "1Gi",
+            "limitMmPerPrompt": {"video": 0},
         },
         apiKeySecret={"name": "keys", "key": "api"},
         env=[{"name": "A", "value": "$(B)"}],
@@ -245,6 +246,7 @@ def test_settings_and_overrides_reach_the_pod_as_data():
     assert engine["command"] == ["flashover", "serve"] and proxy == {"name": "proxy", "image": "p"}
     given = {"--served-model-name": "$$(HOME); rm", "--no-enable-prefix-caching": "", "--ple-device-memory": str(GIB)}
     assert given.items() <= flags(pod).items() and flags(pod)["--hf-overrides"] == '{"num_hidden_layers": 40}'
+    assert flags(pod)["--limit-mm-per-prompt"] == '{"video": 0}'
     assert sum(map(int, flags(pod)["--stage-layers"].split(","))) == 40
     assert [(each["name"], each["value"]) for each in engine["env"]] == [("HOME", "/tmp"), ("A", "$$(B)"), ("B", "2")]
     assert volume(pod, "key")["secret"]["secretName"] == "keys"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from flashover import Engine, SettingsError
-from flashover.spec.kinds import Amount, Bytes, Choice, Names, PerStage, Switch, Whole
+from flashover.spec.kinds import Amount, Bytes, Choice, MediaCounts, Names, PerStage, Switch, Whole
 from flashover.spec.naming import as_flag
 from flashover.spec.settings import NodeSettings, ServerSettings, Settings, declarations
 from flashover_operator.api import spec
@@ -55,6 +55,9 @@ def test_a_field_of_the_resource_has_its_setting_s_kind_and_bounds(name):
             assert kind.settle([schema["items"]["minimum"], schema["items"]["maximum"]])
         case Names():
             assert schema["items"]["pattern"] == f"^({kind.each.pattern})$"
+        case MediaCounts():
+            least = dict.fromkeys(spec.MediaCounts.model_fields, 0)
+            assert kind.settle(spec.MediaCounts(**least).dump()) == least
         case _:
             assert (type(kind), schema["type"]) == (Switch, "boolean")
 

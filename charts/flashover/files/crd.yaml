@@ -314,6 +314,18 @@ spec:
                     maximum: 16384
                     minimum: 1
                     type: integer
+                  limitMmPerPrompt:
+                    description: The most of each in one request.
+                    properties:
+                      image:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                      video:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                    type: object
                   allowedMediaDomains:
                     items:
                       maxLength: 253

@@ -122,6 +122,13 @@ class Stage(Model):
 Domain = Annotated[str, Field(max_length=253, pattern=f"^({MEDIA_DOMAIN})$")]
 
 
+class MediaCounts(Model):
+    """The most of each in one request."""
+
+    image: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    video: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+
+
 class Engine(Model):
     """The flags of `flashover serve`. What is left out is computed."""
 
@@ -154,6 +161,7 @@ class Engine(Model):
     kernels: Literal["auto", "v100"] | None = None
     language_model_only: bool | None = None
     max_image_tokens: Annotated[int, Field(ge=1, le=16384)] | None = None
+    limit_mm_per_prompt: MediaCounts | None = None
     allowed_media_domains: Annotated[list[Domain], Field(max_length=64)] | None = None
     hf_overrides: Object | None = None
     served_model_name: Annotated[str, Field(min_length=1, max_length=200)] | None = None

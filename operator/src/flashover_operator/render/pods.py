@@ -1,6 +1,5 @@
 """The pods of engines."""
 
-import json
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -42,7 +41,7 @@ def engine_template(name: str, spec: Spec, settings: Settings, pod: Sizing, imag
         "served_model_name": engine.served_model_name or source.hugging_face or ("demo" if source.demo else name),
         "drain_timeout": engine.drain_timeout,
         "chat_template": engine.chat_template,
-        "hf_overrides": json.dumps(engine.hf_overrides, sort_keys=True) if engine.hf_overrides else None,
+        "hf_overrides": engine.hf_overrides or None,
         "api_key_file": f"{KEY}/key" if spec.api_key_secret else None,
     }
     memory, cards = mebibytes(pod.memory), {pod.kind.resource: str(pod.gpus)} if pod.kind.resource else {}

@@ -1,5 +1,6 @@
 """What the pods of engines and jobs share. Each value is an argument or a variable, and no shell sees any."""
 
+import json
 from typing import Any
 
 from flashover_operator.api.names import ROLE, Object
@@ -89,6 +90,8 @@ def flags(values: Object) -> list[str]:
         name = key.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, dict):
+            words.append(literal(f"--{name}={json.dumps(value, sort_keys=True)}"))
         elif value is not None:
             words.append(literal(f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"))
     return words

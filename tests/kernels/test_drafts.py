@@ -33,7 +33,7 @@ def operands(width, dtype):
     return randn(3 * width, C.channels + C.values + 2 * C.value_heads, dtype=dtype), weights, state
 
 
-@pytest.mark.parametrize("kept", [[1, 2, 2], [5, 1, 3], [8, 7, 1], [9, 16, 12]])
+@pytest.mark.parametrize("kept", [[1, 2, 2], [5, 1, 3], [8, 7, 1], [9, 13, 12]])
 def test_trying_and_keeping_is_running_the_kept_tokens_alone(kernels, dtype, kept):
     width = max(kept)
     projected, weights, state = operands(width, dtype)
@@ -43,7 +43,7 @@ def test_trying_and_keeping_is_running_the_kept_tokens_alone(kernels, dtype, kep
     TWINS.deltanet(projected[batch.before < counts.repeat_interleave(width)], weights, plain, batch_of(kept, 64))
 
     for each in (kernels, TWINS):
-        ours, corrections = clone(state), randn(3, 16, C.value_heads, correction_width(C)) * torch.nan
+        ours, corrections = clone(state), randn(3, 13, C.value_heads, correction_width(C)) * torch.nan
         assert_close(each.try_deltanet(projected, weights, ours, corrections, batch), expected, dtype)
         assert torch.equal(ours.memory, state.memory)
         assert torch.equal(ours.ring, whole.ring)

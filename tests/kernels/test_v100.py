@@ -104,13 +104,13 @@ def test_a_repeated_key_keeps_the_precision_of_float16(kernels, config):
     test_deltanet.compare(kernels, HALF, [(0, 128)], test_deltanet.repeat_one_key, config)
 
 
-@pytest.mark.parametrize("width", [3, 8, 16])
+@pytest.mark.parametrize("width", [3, 8, 13])
 def test_trying_drafts(kernels, width):
     batch, capacity = make_batch([(1, width), (77, width), (6, width)], chunk=1)
-    weights, state = test_deltanet.random_layer(DELTA, capacity.slots, HALF, length=32)
+    weights, state = test_deltanet.random_layer(DELTA, capacity.slots, HALF, length=16)
     projected, results = test_deltanet.random_tokens(DELTA, 3 * width, HALF), []
     for each in (kernels, TWINS):
-        ours, written = clone(state), state.memory.new_zeros(capacity.slots, 16, 4, correction_width(DELTA))
+        ours, written = clone(state), state.memory.new_zeros(capacity.slots, 13, 4, correction_width(DELTA))
         results.append((each.try_deltanet(projected, weights, ours, written, batch), written.flatten(0, 2), ours.ring))
         assert torch.equal(ours.memory, state.memory)
     for found, expected in zip(*results, strict=True):

@@ -45,8 +45,10 @@ def test_where_no_expert_may_leave_speculation_gives_way_to_the_whole_context_un
 
 
 def test_snapshots_take_only_the_host_memory_that_the_table_leaves():
+    text_alone = ON_CARDS | {"language_model_only": True, "speculative_tokens": 0}
+
     def room(host):
-        capacity = (found := planned("h100", host=host * GIB, language_model_only=True, **ON_CARDS)).capacity
+        capacity = (found := planned("h100", host=host * GIB, **text_alone)).capacity
         assert not any(split.file for split in found.tables.values())
         return capacity.host_snapshots * capacity.snapshot_cells * capacity.cell_bytes / GIB
 

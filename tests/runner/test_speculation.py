@@ -181,8 +181,8 @@ def test_answers_and_scores_are_the_same_at_every_depth_that_the_scheduler_choos
             scores = [[score.logprob for update in each for score in update.scores] for each in (found, expected)]
             assert scores[0] == pytest.approx(scores[1], abs=1e-4)
             lengths |= {len(update.tokens) for update in found[:-1]}
-    assert 16 in lengths and lengths & set(range(9, 16))
-    assert {(len(plan.rows), plan.verify) for plan in plans} >= {(1, 4), (1, 15), (2, 15)}
+    assert 13 in lengths and lengths & set(range(6, 13))
+    assert {(len(plan.rows), plan.verify) for plan in plans} >= {(1, 4), (1, 12), (2, 12)}
 
 
 def test_drafts_that_are_looked_up_go_on_repeating_at_their_distance(engine):

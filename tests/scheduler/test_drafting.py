@@ -123,11 +123,11 @@ def edited(file):
     return [token for first in range(0, len(file), 300) for token in file[first : first + 290] + noise(7, -first)]
 
 
-def test_a_file_is_copied_sixteen_tokens_a_step_and_its_edits_waste_one_round_each(costs):
+def test_a_file_is_copied_thirteen_tokens_a_step_and_its_edits_waste_one_round_each(costs):
     file = noise(1500, 1)
     rig = recite(costs, [noise(60_000, 2) + file + noise(900, 3)], [edited(file)], lambda place: 0.65)
     rounds = [(plan.verify, len(update.tokens)) for plan, update in zip(rig.plans, rig.updates[0], strict=False)]
-    assert sum(tokens for _, tokens in rounds if tokens == 16) > 1100
+    assert sum(tokens for _, tokens in rounds if tokens == 13) > 1100
     assert sum(verify > 4 and tokens == 1 for verify, tokens in rounds) <= 5
     assert gain(rig, costs) > 4
 
@@ -145,7 +145,7 @@ def test_the_steps_do_not_depend_on_when_results_arrive(costs):
     rigs = [recite(costs, [file], [edited(file)], lambda place: 0.5, eager) for eager in (False, True)]
     late, early = ([(plan.verify, plan.draft, plan.rows[0].distance) for plan in rig.plans] for rig in rigs)
     assert late[: len(early)] == early  # but for a step that was planned before the end was known
-    assert {verify for verify, *_ in early} >= {0, 2, 15}
+    assert {verify for verify, *_ in early} >= {0, 2, 12}
 
 
 @pytest.mark.parametrize("shift", range(4))
@@ -183,4 +183,4 @@ def test_deep_rounds_change_no_answer_among_evictions_and_late_masks(costs, stag
     rig.add(*requests).drain()
     assert [rig.answer(each) for each in requests] == [alone(each) for each in requests]
     assert rig.scheduler.load.evictions and any(each.late for each in rig.masks)
-    assert {plan.verify for plan in rig.plans} == {0, 2, 4, 15}
+    assert {plan.verify for plan in rig.plans} == {0, 2, 4, 12}

@@ -5,7 +5,8 @@ from flashover.plan.types import Capacity
 DEFAULT_DRAFTS = 4
 ROUND_TOKENS = 64  # past this, the experts that drafts add to a step cost more than the accepted ones save
 # Only drafts that were looked up go this deep, and only where every row of the step has them, which is rare in a crowd.
-_LOOKUP_DEPTH, _LOOKUP_ROWS = 15, 2
+# One more would double DeltaNet's rings, which every slot and snapshot has.
+_LOOKUP_DEPTH, _LOOKUP_ROWS = 12, 2
 
 
 def step_sizes(slots: int) -> list[int]:

@@ -187,7 +187,7 @@ class RankFootprint:
         cached = replace(self, drafts=0).expert_bytes if self.experts else 0
         experts = (self.expert_bytes - cached) * self.held
         alone = self.width == 1 and len(self.layers) == self.census.config.layers
-        graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (13 if self.drafts else 4) // 4  # one for each depth
+        graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (2 if self.drafts else 1)
         graphs += graphs // 4 * bool(self.experts)  # for forward passes with and without the cache's kernels
         round_logits = self.drafting * 8 * ROUND_TOKENS * self.config.vocabulary  # as computed, and as penalised
         return {

@@ -19,7 +19,7 @@ STEPS = {
     "8 tokens": (8, 1, False),
     "6 short rounds": (6, 3, True),
     "8 rounds": (8, 5, True),
-    "2 long rounds": (2, 16, True),
+    "2 long rounds": (2, 13, True),
     "prefill": (2, 300, False),
 }
 

@@ -52,7 +52,8 @@ def test_snapshots_take_only_the_host_memory_that_the_table_leaves():
         assert not any(split.file for split in found.tables.values())
         return capacity.host_snapshots * capacity.snapshot_cells * capacity.cell_bytes / GIB
 
-    assert 6 < room(64) < 7 and 30 < room(128) == room(512) <= 32  # half of the 13 GiB that are left, and the most
+    assert 6 < room(64) < 7  # half of the 13 GiB that are left
+    assert room(128) == room(512) == pytest.approx(4 * 6.19 + 32 * 0.11, rel=0.01)  # four contexts and 32 snapshots
     assert planned("h100", host=64 * GIB, snapshot_host_memory=GIB).capacity.host_snapshots == 8
     capacity = planned("h200", enable_prefix_caching=False).capacity
     assert (capacity.snapshots, capacity.host_snapshots) == (0, 0)

@@ -65,6 +65,7 @@ def print_accuracy(folder: Path, count: int, device: str) -> None:
 def accepted_a_round(engine: Engine, cases: list[Case], params: SamplingParams) -> float:
     """Drafts only: each round also yields a token of its own. An answer's first token comes before any round."""
     client = engine._frontend.client
+    engine._report(steady=True)
     before = client.load
     for case in cases:
         engine.generate(case.prompt, params)

@@ -195,7 +195,7 @@ class Translation:
         if name == "speculative-config":
             config = _object(value)
             if "mtp" not in str(config.get("method") or "mtp"):
-                self.notes.append("Drafts come from the checkpoint's MTP layer, whatever the method that was named.")
+                self.notes.append("Drafts come from the checkpoint's MTP layer and the prompt, whatever the method.")
             elif (count := config.get("num_speculative_tokens")) is not None:
                 return self._drafts(count)
         elif name == "reasoning-config":

@@ -169,7 +169,7 @@ def _describe(runner: Runner) -> list[str]:
     return [
         f"{device_name(runner.device)} in {runner.dtype}: up to {limits.slots} sequences of "
         f"{limits.max_model_len:,} tokens, sharing keys for {limits.pages * limits.page_size:,}",
-        f"Speculation: {f'up to {limits.drafts} drafts a round' if limits.drafts else 'off'}",
+        f"Speculation: {f'up to {limits.drafts} drafts a round, and more from the prompt' if limits.drafts else 'off'}",
         f"Prefix reuse: {limits.snapshots} snapshot{'s' * (limits.snapshots != 1)} on the device, "
         f"{gib(limits.host_snapshots * limits.snapshot_cells * limits.cell_bytes)} in host memory{disk}",
     ]

@@ -46,7 +46,8 @@ class Declaration:
 
 def _setting(default: Any, kind: Kind, help: str, **more: Any) -> Any:
     declaration = Declaration(kind, help, **more)
-    return field(default=default, repr=not declaration.secret, metadata={Declaration: declaration})
+    hashed = not isinstance(kind, Object)  # a dict has no hash
+    return field(default=default, repr=not declaration.secret, hash=hashed, metadata={Declaration: declaration})
 
 
 def declarations(group: Any) -> dict[str, Declaration]:
@@ -113,7 +114,7 @@ class Settings:
         None, Bytes(0), "Pinned memory for experts that leave a card, on each node. The rest stay in files."
     )
     speculative_tokens: int | None = _setting(
-        None, Whole(0, MOST_DRAFTS), "The most drafts in a round. 0 turns speculation off."
+        None, Whole(0, MOST_DRAFTS), "The MTP layer's most drafts a round. 0 turns speculation off."
     )
     enable_prefix_caching: bool = _setting(True, Switch(), "Reuse the work on a prompt's beginning.")
     snapshot_host_memory: int | None = _setting(None, Bytes(0), "Host memory for prefix reuse, on each node.")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from flashover.grammar.formulas import Document, Subschema
+from flashover.grammar.gbnf import as_lark
 from flashover.grammar.rules import ANY_TEXT, Rules
 from flashover.grammar.scalars import literal
 from flashover.grammar.validation import InvalidSchema, Validator
@@ -100,7 +100,7 @@ class CompiledGrammar:
             lines.insert(0, '%llguidance {"no_forcing": true}')
         parts = [{"lark_grammar": "\n".join(lines)}]
         if grammar.rules is not None:
-            parts.append({"name": "answer", "lark_grammar": _as_lark(grammar.rules)})
+            parts.append({"name": "answer", "lark_grammar": as_lark(grammar.rules)})
         return json.dumps({"grammars": parts})
 
     def _parameters(self, tool: Tool, rules: Rules, guided: bool) -> str:
@@ -131,16 +131,6 @@ class CompiledGrammar:
             if token < self._tokenizer.vocab_size:
                 mask[token >> 3] |= 1 << (token & 7)
         return bytes(mask)
-
-
-def _as_lark(rules: str) -> str:
-    try:
-        return any_to_lark(rules.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"))
-    except (RecursionError, MemoryError):
-        raise
-    except Exception as error:  # the library raises nothing narrower
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise InvalidSchema(f'it is neither GBNF with a rule "root" nor Lark with a rule "start" ({cause})') from None
 
 
 def _read(schema: str) -> tuple[Validator, Subschema]:

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from flashover.frontend import request_limits
 from flashover.wire.requests import Load, Updates
 from flashover.wire.startup import Progress
 from tests.launch.running import eventually
@@ -263,3 +264,37 @@ def test_images_are_pasted_dropped_and_chosen(page, server):
     expect(page.locator("#send")).to_be_enabled()
     page.reload()
     expect(page.locator(".user img")).to_have_count(3)
+
+
+def attach(page, size):
+    page.set_input_files("#files", {"name": "a.png", "mimeType": "image/png", "buffer": bytes(size)})
+    expect(page.locator("#attached img")).to_have_count(1)
+
+
+def test_a_reload_loses_only_the_images_that_the_browser_has_no_room_for(page, url, script):
+    page.goto(url)
+    attach(page, 5_000_000)
+    ask(page, "Photo")
+    expect(page.locator(".turn.failed")).to_have_count(1)  # this server has no tower
+    attach(page, 100)
+    page.get_by_label("Message").fill("Draft")
+    page.reload()
+    expect(page.locator(".user")).to_contain_text("too large for the browser")
+    expect(page.get_by_label("Message")).to_have_value("Draft")
+    expect(page.locator("#attached img")).to_have_count(1)
+    expect(page.locator("#send")).to_be_enabled()
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator(".turn.done")).to_have_count(1)
+    assert "through a reload.]\n\nPhoto" in script.prompt
+
+
+def test_a_chat_that_has_outgrown_a_request_offers_a_new_one(page, url, script, monkeypatch):
+    monkeypatch.setattr(request_limits, "BODY_BYTES", 1000)
+    page.goto(url)
+    ask(page, "Hi")
+    attach(page, 1000)
+    ask(page, "Photo")
+    expect(page.locator(".turn.failed")).to_contain_text("This chat and its images are more than the server takes")
+    page.get_by_role("button", name="Start a new chat").click()
+    expect(page.get_by_label("Message")).to_have_value("Photo")
+    expect(page.locator("#attached img")).to_have_count(1)

@@ -1,11 +1,14 @@
 "use strict";
-// Images for the next message, which are pasted, dropped or chosen. Each is a data URL.
+// Images for the next message, which are pasted, dropped or chosen. Each is a data URL, or null if a reload
+// has lost it.
 
 const LARGEST_FILE = 40 << 20; // bytes, which in base64 leave some of a request for the rest
+const NOT_KEPT = "[The image was left out: it was too large for the browser to keep through a reload.]";
 
 let attached = [];
 
 function thumbnail(url) {
+  if (!url) return make("div", "note", NOT_KEPT);
   return Object.assign(make("img", "thumbnail"), { src: url, alt: "An attached image" });
 }
 
@@ -27,7 +30,8 @@ async function attach(files) {
 
 function contentOf({ question, images = [] }) {
   if (!images.length) return question;
-  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: question }];
+  const part = (url) => (url ? { type: "image_url", image_url: { url } } : { type: "text", text: NOT_KEPT });
+  return [...images.map(part), { type: "text", text: question }];
 }
 
 addEventListener("paste", (event) => {

@@ -4,6 +4,8 @@
 
 const FIELDS = ["question", "system", "effort"];
 const REDRAW = 80; // milliseconds between drawings of an answer that grows
+const IMAGE_ROOM = 4_000_000; // characters of data URLs that are kept for a reload
+const TIMED = 20; // milliseconds. Tokens that all arrive within less say nothing of the speed
 const NOT_READY = {
   connecting: "The page is still connecting.",
   loading: "The model is still loading. Your message can be sent once it is ready.",
@@ -20,18 +22,25 @@ let refused = false; // the last Enter sent nothing
 const views = new WeakMap();
 
 class Refusal extends Error {
-  constructor({ message, code }) {
+  constructor({ message, code }, status) {
     super(message);
     this.full = code === "context_length_exceeded";
+    this.heavy = status === 413;
   }
 }
 
+// A browser keeps only a few megabytes. Images get what the text leaves, the newest first, and the rest become null.
 function save() {
   const fields = Object.fromEntries(FIELDS.map((name) => [name, $(name).value]));
-  try {
-    sessionStorage.setItem("chat", JSON.stringify({ version: 1, turns, fields }));
-  } catch {
-    sessionStorage.removeItem("chat"); // it is too long to keep, and an older state would mislead
+  for (let room of [IMAGE_ROOM, 0]) {
+    const kept = (urls = []) => urls.map((url) => (url && url.length <= room ? ((room -= url.length), url) : null));
+    const state = { version: 1, fields, attached: kept(attached) };
+    state.turns = turns.toReversed().map((turn) => ({ ...turn, images: kept(turn.images) })).reverse();
+    try {
+      return sessionStorage.setItem("chat", JSON.stringify(state));
+    } catch {
+      sessionStorage.removeItem("chat"); // it is too long to keep, and an older state would mislead
+    }
   }
 }
 
@@ -41,6 +50,7 @@ function restore() {
   for (const name of FIELDS) $(name).value = saved.fields[name];
   $("instructions").open = Boolean($("system").value);
   turns = saved.turns;
+  setAttached(saved.attached ?? []);
   for (const turn of turns) if (turn.state === "open") interrupt(turn, "A reload stopped the answer.");
   turns.forEach(draw);
   scrollToEnd();
@@ -114,7 +124,7 @@ function messagesFor(content) {
 async function* events(response) {
   if (!response.ok) {
     const body = await response.json().catch(() => null); // a proxy's error is no JSON
-    throw new Refusal(body?.error ?? { message: `The server answered with status ${response.status}.` });
+    throw new Refusal(body?.error ?? { message: `The server answered with status ${response.status}.` }, response.status);
   }
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unread = ""; ; ) {
@@ -159,8 +169,9 @@ async function receive(turn, body, signal) {
       turn.answer += delta.content ?? "";
       if (!usage) continue;
       const count = usage.completion_tokens;
-      const speed = Math.round((1000 * (count - 1)) / Math.max(1, performance.now() - first));
-      turn.note = `${count} tokens, ${speed} a second, the first after ${Math.round(first - began)} ms`;
+      const lasted = performance.now() - first;
+      const speed = lasted < TIMED ? "" : ` ${Math.round((1000 * (count - 1)) / lasted)} a second,`;
+      turn.note = `${count} tokens,${speed} the first after ${Math.round(first - began)} ms`;
       turn.full = usage.total_tokens >= engine.limits?.max_model_len;
       if (cut) turn.note += turn.full ? ". This chat has filled the model's context." : ". The answer reached the length limit.";
     }
@@ -181,8 +192,9 @@ async function ask(question, images) {
     await receive(turn, JSON.stringify({ messages, ...options }), answering.signal);
     turn.state = "done";
   } catch (error) {
-    turn.full = error.full && messages.some(({ role }) => role === "assistant");
+    turn.full = (error.full || error.heavy) && messages.some(({ role }) => role === "assistant");
     if (error.name === "AbortError") interrupt(turn, "Stopped.");
+    else if (error.heavy) fail(turn, `This ${turn.full ? "chat" : "message"} and its images are more than the server takes in one request.`);
     else if (turn.full) fail(turn, "This chat has filled the model's context.");
     else if (error.full) fail(turn, "This message is longer than the model's context. Send a shorter one.");
     else fail(turn, error instanceof Refusal ? error.message : LOST);

@@ -108,8 +108,11 @@ class Chat:
         reply = {"role": "assistant"}
         for field in "content", "reasoning_content":
             reply[field] = "".join(getattr(choice.delta, field, None) or "" for choice in choices)
-        if calls := [call.to_dict() for choice in choices for call in choice.delta.tool_calls or ()]:
-            reply["tool_calls"] = calls
+        for piece in (piece for choice in choices for piece in choice.delta.tool_calls or ()):
+            if piece.index == len(calls := reply.setdefault("tool_calls", [])):
+                calls.append(piece.to_dict())
+            else:
+                calls[piece.index]["function"]["arguments"] += piece.function.arguments
         self.messages.append(reply)
         return reply
 

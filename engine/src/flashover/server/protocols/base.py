@@ -24,6 +24,7 @@ from flashover.spec.errors import EngineError, InvalidRequest
 Json = dict[str, Any]
 
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
+_PIECE = 32 << 10
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)}
 
 
@@ -60,8 +61,14 @@ class Body(BaseModel):
         return {name: plain_number(body[name]) for name in cls.model_fields if name in body}
 
 
+def _marks(data: bytes | bytearray) -> int:
+    """Count commas and opening brackets. An image's base64 has none, and searching is far quicker than counting."""
+    pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+    return sum(piece.count(mark) for piece in pieces for mark in b",[{" if mark in piece)
+
+
 def _parse(data: bytes | bytearray) -> object:
-    if sum(map(data.count, b",[{")) > request_limits.JSON_MARKS:
+    if _marks(data) > request_limits.JSON_MARKS:
         raise InvalidRequest(f"The body has more than {request_limits.JSON_MARKS:,} commas and brackets. Send less.")
     decoder = json.JSONDecoder()
     if len(data) > request_limits.LARGE_BODY:  # the scanner in C would keep the interpreter's lock for up to a second

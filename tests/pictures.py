@@ -43,14 +43,15 @@ def video_part(data):
     return {"type": "video_url", "video_url": {"url": data_url(data, "video/mp4")}}
 
 
-def filmed(frames, rate=10, format="mp4", codec="libx264", pixels="yuv420p", rotation=0):
+def filmed(frames, rate=10, format="mp4", codec="libx264", pixels="yuv420p", rotation=0, mirrored=False):
     av = pytest.importorskip("av")  # so that the tests of images run where it is missing
     with av.open(file := BytesIO(), "w", format) as container:
         stream = container.add_stream(codec, rate)
         stream.width, stream.height, stream.pix_fmt = *frames[0].size, pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for frame in *map(av.VideoFrame.from_image, frames), None:
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        layout = "rgba" if frames[0].mode == "RGBA" else "rgb24"
+        for frame in *(av.VideoFrame.from_ndarray(np.asarray(each), layout) for each in frames), None:
             container.mux(stream.encode(frame))
     return file.getvalue()
 

@@ -67,6 +67,32 @@ def test_deep_greys_are_scaled_and_not_clipped(format, dtype):
     assert difference(saved(deep, format), PHOTO.convert("L")) == 0
 
 
+def tiff(planes, bits, photometric):
+    """One of 32 by 32 pixels, of a kind that Pillow cannot write. Each plane is a strip."""
+    sizes, lists = [len(plane) for plane in planes], b""
+    fields = {256: [32], 257: [32], 258: [bits] * len(planes), 259: [1], 262: [photometric]}
+    fields |= {273: [256 + sizes[0] * at for at in range(len(planes))], 277: [len(planes)], 278: [32], 279: sizes}
+    fields[284] = [1 if len(planes) == 1 else 2]
+    head = struct.pack("<2sHIH", b"II", 42, 8, len(fields))
+    for tag, values in fields.items():
+        head += struct.pack("<HHII", tag, 3, len(values), values[0] if len(values) == 1 else 192 + len(lists))
+        lists += struct.pack(f"<{len(values)}H", *values) * (len(values) > 1)
+    return head.ljust(192, b"\0") + lists.ljust(64, b"\0") + b"".join(planes)
+
+
+@pytest.mark.parametrize(
+    "planes, bits, photometric, colour",
+    [
+        ([b"\x33" * 1536], 12, 1, [0x33] * 3),
+        ([b"\x33" * 2048], 16, 0, [0xCC] * 3),
+        ([b"\0\x11" * 1024, b"\0\x22" * 1024, b"\0\x33" * 1024], 16, 2, [0x11, 0x22, 0x33]),
+    ],
+    ids=["12 bits", "0 is white", "planes"],
+)
+def test_an_instrument_s_tiff_has_its_colours(planes, bits, photometric, colour):
+    assert (seen(tiff(planes, bits, photometric)) == colour).all()
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_a_photo_is_set_upright(format, orientation):

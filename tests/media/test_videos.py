@@ -1,3 +1,7 @@
+from io import BytesIO
+from types import SimpleNamespace
+
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -41,10 +45,26 @@ def test_frames_share_the_pixels_and_no_picture_is_larger_than_an_image():
     assert (answer.rows, answer.columns, answer.spans) == (2, 4, [3, 3, 3, 1])
 
 
-def test_a_phone_s_video_is_set_upright():
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_phone_s_video_is_set_upright(rotation, mirrored):
     frame = noise(96, 64)
-    _, frames = seen(filmed([frame] * 2, codec="png", pixels="rgb24", format="mov", rotation=-90))
-    assert (frames[0] == np.asarray(frame.rotate(-90, expand=True))).all()
+    _, frames = seen(filmed([frame] * 2, 10, "mov", "png", "rgb24", rotation, mirrored))
+    assert np.array_equal(frames[0], np.asarray(frame.rotate(rotation, expand=True))[:, :: -1 if mirrored else 1])
+
+
+def test_what_is_transparent_is_white():
+    assert (seen(filmed([Image.new("RGBA", (32, 32))] * 2, 10, "mov", "png", "rgba"))[1] == 255).all()
+
+
+@pytest.mark.parametrize("content", [b"", b"damaged"])
+def test_a_packet_that_gives_no_frame_is_passed_over(content):
+    """Theora, for one, writes an empty packet for a frame that is like the last."""
+    with av.open(BytesIO(filmed(counting(20), 10, "mov", "png", "rgb24"))) as whole:
+        packets = [each for each in whole.demux(video=0) if each.size]
+        packets.insert(5, av.Packet(content))
+        container = SimpleNamespace(streams=whole.streams, demux=lambda stream: packets)
+        assert [round(frame.to_ndarray().mean() / 6) for frame in videos._decoded(container)] == list(range(20))
 
 
 def test_a_playlist_opens_no_file(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from flashover.spec.errors import InvalidRequest
 from flashover.wire.media import FILE_BYTES
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic")
-_VIDEOS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg")
+_VIDEOS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".flv", ".ogv")
 # A terminal types a dropped file's whole path, in quotes or with backslashes.
 _PATH = re.compile(r"""(?<!\S)(?:'(~?/[^']+)'|"(~?/[^"]+)"|(~?/(?:\\.|[^ \t\\])+))""")
 

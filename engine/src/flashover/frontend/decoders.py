@@ -23,7 +23,7 @@ from flashover.wire.media import SECONDS, Decode, Decoded, Kind, Sizes, Unusable
 
 _PROCESSES: dict[Kind, int] = {"image": 4, "video": 2}  # apart, so that no image waits behind a video
 _KNOWN_FILES, _PIXEL_BYTES = 32_768, 256 << 20
-_VERSION = b"1"  # cached prefixes outlive the server, so this changes if a file's pixels would
+_VERSION = b"2"  # cached prefixes outlive the server, so this changes if a file's pixels would
 # glibc would give an image's buffers back to the system, and new pages for them take a quarter of a screenshot's time.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(96 << 20), "MALLOC_ARENA_MAX": "1"}
 

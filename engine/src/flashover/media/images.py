@@ -2,16 +2,17 @@
 
 from io import BytesIO
 
-from PIL import Image, ImageChops, UnidentifiedImageError
+from PIL import Image, ImageChops, TiffImagePlugin, UnidentifiedImageError
 
 from flashover.media.scaling import check_shape, resized, scaled_size
 from flashover.spec.errors import InvalidRequest
 from flashover.wire.media import JPEG_PIXELS, OTHER_PIXELS, Decoded, Sizes
 
 Image.MAX_IMAGE_PIXELS = None  # the limits are ours
+TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader garbles planes of 16 bits
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # of the others, some would run outside programs
-_ORIENTATION = 0x0112
+_ORIENTATION, _BITS, _PHOTOMETRIC = 0x0112, 0x0102, 0x0106
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,10 +38,11 @@ def decode_image(data: bytes, sizes: Sizes) -> tuple[Decoded, list[bytes]]:
     else:
         image.load()  # which already turns a TIFF upright
         width, height = scaled_size(*image.size, sizes.side, *sizes.image)
-    if (turn := _UPRIGHT.get(orientation := _orientation(image))) is not None:
+    orientation, image = _orientation(image), on_white(image)
+    if (turn := _UPRIGHT.get(orientation)) is not None:
         image = image.transpose(turn)
         width, height = (height, width) if orientation > 4 else (width, height)
-    scaled = resized(_on_white(image), (width, height))
+    scaled = resized(image, (width, height))
     return Decoded(height // sizes.side, width // sizes.side, [1]), [scaled.tobytes()]
 
 
@@ -52,7 +54,7 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def on_white(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         image = _in_8_bits(image)
     if image.has_transparency_data:
@@ -67,8 +69,12 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     clear, values = image.info.get("transparency"), image.convert("F")
     brightest = values.getextrema()[1]
     assert isinstance(brightest, float)
-    white = 65535 if image.mode.startswith("I;16") else next((x for x in (1, 255, 65535) if brightest <= x), brightest)
+    tags, white = getattr(image, "tag_v2", {}), next((x for x in (1, 255, 65535) if brightest <= x), brightest)
+    if image.mode.startswith("I;16"):
+        white = 2 ** tags.get(_BITS, [16])[0] - 1
     grey = values.point(lambda value: value * (255 / white) + 0.5).convert("L")
+    if tags.get(_PHOTOMETRIC) == 0:  # 0 is white
+        grey = ImageChops.invert(grey)
     grey.info.pop("transparency", None)
     if isinstance(clear, int):
         above, below = values.point(lambda x: (x - clear) * 255), values.point(lambda x: (clear - x) * 255)

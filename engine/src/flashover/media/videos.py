@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from io import BytesIO
+from itertools import chain
 
 import av
 import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
+from flashover.media.images import on_white
 from flashover.media.scaling import check_shape, resized, scaled_size
 from flashover.spec.errors import InvalidRequest
 from flashover.spec.vision import FRAMES
@@ -34,11 +37,10 @@ def decode_video(data: bytes, sizes: Sizes) -> tuple[Decoded, list[bytes]]:
     most = min(sizes.video[1], len(chosen) * sizes.image[1])
     size = scaled_size(width, height, sizes.side, sizes.video[0], most, len(chosen))
     frames: list[bytes] = []
-    for image, quarters, repeats in _frames(data, chosen):
-        if not frames and quarters % 2:
+    for frame, repeats in _frames(data, chosen):
+        if not frames and round(frame.rotation / 90) % 2:
             size = size[::-1]
-        upright = image.rotate(90 * quarters, expand=True) if quarters else image
-        frames += [resized(upright, size).tobytes()] * repeats
+        frames += [resized(_as_shown(frame), size).tobytes()] * repeats
     together = FRAMES * max(1, sizes.image[1] // (size[0] * size[1]))
     pictures = [frames[first : first + together] for first in range(0, len(frames), together)]
     seconds = [
@@ -78,16 +80,35 @@ def _survey(data: bytes) -> tuple[int, float, int, int]:
         return count, rate or _GUESSED_RATE, stream.width, stream.height
 
 
-def _frames(data: bytes, chosen: list[int]) -> Iterator[tuple[Image.Image, int, int]]:
-    """Yield each chosen frame, the quarter turns that set it upright, and how often it is chosen."""
+def _frames(data: bytes, chosen: list[int]) -> Iterator[tuple[av.VideoFrame, int]]:
+    """Yield each chosen frame, and how often it is chosen."""
     left, frame, number = Counter(chosen), None, -1
     with _open(data) as container:
-        stream = container.streams.video[0]
-        stream.thread_type, stream.thread_count = "AUTO", 4
-        for number, frame in enumerate(container.decode(stream)):
+        for number, frame in enumerate(_decoded(container)):
             if repeats := left.pop(number, 0):
-                yield frame.to_image(), round(frame.rotation / 90) % 4, repeats
+                yield frame, repeats
         if frame is None or number < 0.9 * chosen[-1]:
             raise InvalidRequest("it is damaged")
         if left:  # a stream that was cut between key frames has a few packets that give no frame
-            yield frame.to_image(), round(frame.rotation / 90) % 4, left.total()
+            yield frame, left.total()
+
+
+def _decoded(container: InputContainer) -> Iterator[av.VideoFrame]:
+    """As a player does, it passes over a packet that is damaged, or empty because the picture has not changed."""
+    stream = container.streams.video[0]
+    stream.thread_type, stream.thread_count = "AUTO", 4
+    for packet in chain((each for each in container.demux(stream) if each.size), [None]):  # None drains the decoder
+        with suppress(av.InvalidDataError):
+            yield from stream.decode(packet)
+
+
+def _as_shown(frame: av.VideoFrame) -> Image.Image:
+    """Upright, and on white."""
+    clear = any(component.is_alpha for component in frame.format.components)
+    image = on_white(Image.fromarray(frame.to_ndarray(format="rgba"))) if clear else frame.to_image()
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        a, b, _, c, d = memoryview(matrix).cast("i")[:5]
+        if a * d < b * c:  # it mirrors, as a front camera's may. The rotation is then that of the other reflection
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    quarters = round(frame.rotation / 90) % 4
+    return image.rotate(90 * quarters, expand=True) if quarters else image

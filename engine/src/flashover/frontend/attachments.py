@@ -27,6 +27,17 @@ class Attachment:
 Part = str | Attachment
 
 
+class AttachmentRefused(InvalidRequest):
+    """One in the user's newest message cannot be used."""
+
+    def __init__(self, kind: str, where: str, reason: str, remedy: str) -> None:
+        super().__init__(kind, where, reason, remedy)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return "The {} in {} cannot be used: {}. {}.".format(*self.args)
+
+
 def kind_of(part_type: str) -> str:
     return re.sub(r"^input_|_(url|pil)$", "", part_type)[:40]
 

@@ -13,7 +13,7 @@ from hashlib import blake2b
 from typing import Any, cast
 
 from flashover.frontend import request_limits
-from flashover.frontend.attachments import Attachment, Part, at_marks, left_out
+from flashover.frontend.attachments import Attachment, AttachmentRefused, Part, at_marks, left_out
 from flashover.frontend.decoders import Decoders, File, Result
 from flashover.frontend.fetching import check_size, fetch
 from flashover.frontend.tokenizer import Tokenizer
@@ -126,9 +126,7 @@ class Eyes:
                     remedy = (
                         "Send a data URL of another" if self.decoders and attachment.kind in _PADS else "Leave it out"
                     )
-                    raise InvalidRequest(
-                        f"The {attachment.kind} in {attachment.where} cannot be used: {outcome}. {remedy}."
-                    )
+                    raise AttachmentRefused(attachment.kind, attachment.where, outcome, remedy)
                 outcomes[attachment] = outcome
                 if isinstance(outcome, Shown) and (tokens := tokens + outcome.tokens) > most:
                     return tokens

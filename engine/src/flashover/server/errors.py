@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from flashover.frontend.attachments import AttachmentRefused
 from flashover.frontend.frontend import ContextExceeded
 from flashover.spec.errors import EngineError, InvalidRequest
 
@@ -20,6 +21,7 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+_ANTHROPIC_NOUNS = {"image": "image", "document": "PDF"}
 
 
 def speaks_anthropic(scope: Scope) -> bool:
@@ -64,6 +66,9 @@ def handle_errors(app: FastAPI) -> None:
                 elif request.scope["path"] == "/v1/responses":
                     message = f"Your input exceeds the context window of this model. {message}"
                 failure = ApiError(400, message, "context_length_exceeded")
+            case AttachmentRefused() if speaks_anthropic(request.scope) and error.kind in _ANTHROPIC_NOUNS:
+                # At these words Claude Code drops the file. Otherwise it joins each later message to the refused one.
+                failure = ApiError(400, f"Could not process {_ANTHROPIC_NOUNS[error.kind]}. {error}")
             case _:
                 failure = ApiError(400 if isinstance(error, InvalidRequest) else 500, str(error))
         return failure.response(request.scope, headers)

@@ -1,3 +1,4 @@
+import base64
 from io import BytesIO
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ from PIL import Image
 from flashover.media import videos
 from flashover.media.process import decode
 from flashover.wire.media import Decode, Sizes
-from tests.pictures import filmed, noise
+from tests.pictures import filmed, noise, saved
 
 SIZES = Sizes(32, (1024, 4096 * 1024), (4096, 25_165_824))
 
@@ -82,3 +83,14 @@ def test_too_many_frames_are_refused_before_any_is_decoded(monkeypatch):
 
 def test_a_video_that_is_cut_off_says_so():
     assert "not a whole MP4" in seen(filmed(counting(10))[:900])
+
+
+def test_a_list_of_frames_keeps_its_order_and_its_limits(monkeypatch):
+    def listed(*files):
+        return decode(Decode("video", True, SIZES), b",".join(map(base64.b64encode, files)))
+
+    answer, (pixels,) = listed(*map(saved, counting(3) + counting(1, (50, 50))))
+    assert (answer.rows, answer.columns, list(pixels[:: 96 * 64 * 3])) == (2, 3, [0, 6, 12, 0])
+    assert "200 times" in listed(saved(noise(32, 32)), saved(noise(402, 2)))[0].reason
+    monkeypatch.setattr(videos, "VIDEO_FRAMES", 2)
+    assert "more than 2 frames" in listed(*map(saved, counting(3)))[0].reason

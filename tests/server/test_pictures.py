@@ -3,6 +3,7 @@
 import base64
 import os
 import platform
+import re
 import signal
 import threading
 import time
@@ -134,6 +135,13 @@ def test_what_is_unusable_is_refused_once_and_then_no_longer(part, reason, http,
     assert chat(http, asked, user(text("Hello?"))).is_success and reason in seeing.prompt
 
 
+@pytest.mark.parametrize("kind, words", [("image", "Could not process image"), ("document", "Could not process PDF")])
+def test_a_refusal_has_the_words_at_which_claude_code_drops_the_file(kind, words, http, script):
+    block = {"type": kind, "source": {"type": "base64", "data": "AAAA"}}
+    message = refusal(http.post("/v1/messages", json={"messages": [user(block)], "max_tokens": 9}))
+    assert message.startswith(f"{words}. The {kind} in messages[0].content[0] cannot be used: ")
+
+
 def test_an_image_where_the_template_takes_none_becomes_a_line(http, seeing):
     others = [{"role": role, "content": [image_part(RED)]} for role in ("system", "assistant")]
     assert chat(http, others[0], user(text("Hi")), others[1], user(text("Hi"))).is_success
@@ -165,6 +173,14 @@ def test_a_video_has_its_times_and_is_counted(http, seeing):
     pair = "<|vision_start|>" + "<|video_pad|>" * 4 + "<|vision_end|>"
     assert f"user\n<0.3 seconds>{pair}<1.6 seconds>{pair}<|im_end|>" in seeing.prompt
     assert http.post("/tokenize", json={"messages": messages}).json()["tokens"] == seeing.request.prompt
+
+
+@pytest.mark.parametrize("count, times", [(1, ["0.0"]), (5, ["0.5", "2.5", "4.0"])])
+def test_a_video_may_be_a_list_of_frames_as_in_vllm(count, times, http, seeing):
+    frames = [base64.b64encode(saved(Image.new("RGB", (96, 64), "red"), "JPEG")).decode()] * count
+    part = {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + ",".join(frames)}}
+    assert chat(http, user(part)).is_success
+    assert re.findall(r"<([0-9.]+) seconds>", seeing.prompt) == times
 
 
 def test_qwen_s_template_places_images(http, api, script, decoders, published):

@@ -24,12 +24,17 @@ _UPRIGHT = {
 }
 
 
-def decode_image(data: bytes, sizes: Sizes) -> tuple[Decoded, list[bytes]]:
-    """Of an animation, this takes the first frame."""
+def open_image(data: bytes) -> Image.Image:
+    """Only its header is read."""
     try:
-        image: Image.Image = Image.open(BytesIO(data), formats=_FORMATS)
+        return Image.open(BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
         raise InvalidRequest("it is not a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF file") from None
+
+
+def decode_image(data: bytes, sizes: Sizes) -> tuple[Decoded, list[bytes]]:
+    """Of an animation, this takes the first frame."""
+    image = open_image(data)
     check_shape(*image.size, JPEG_PIXELS if image.format in ("JPEG", "MPO") else OTHER_PIXELS)
     width, height = scaled_size(*image.size, sizes.side, *sizes.image)
     if image.width * image.height > OTHER_PIXELS:

@@ -13,20 +13,29 @@ import msgspec
 
 from flashover.media.images import decode_image
 from flashover.spec.errors import InvalidRequest
-from flashover.wire.media import MEMORY, SECONDS, Decode, Decoded, Unusable, read_frame, write_frames
+from flashover.wire.media import MEMORY, SECONDS, VIDEO_FRAMES, Decode, Decoded, Unusable, read_frame, write_frames
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_JPEG = b"\xff\xd8\xff"
+
+
+def _from_base64(text: bytes) -> bytes:
+    """Some clients break its lines, leave out its padding, or use the alphabet for URLs."""
+    return binascii.a2b_base64(text.translate(_URL_SAFE) + b"==")
 
 
 def decode(order: Decode, data: bytes) -> tuple[Decoded | Unusable, list[bytes]]:
     try:
-        if order.base64:  # some clients break its lines, leave out its padding, or use the alphabet for URLs
-            data = binascii.a2b_base64(data.translate(_URL_SAFE) + b"==")
         if order.kind == "image":
-            return decode_image(data, order.sizes)
-        from flashover.media.videos import decode_video  # FFmpeg takes a while to load
+            return decode_image(_from_base64(data) if order.base64 else data, order.sizes)
+        from flashover.media.videos import decode_frames, decode_video  # FFmpeg takes a while to load
 
-        return decode_video(data, order.sizes)
+        if not order.base64:
+            return decode_video(data, order.sizes)
+        files = list(map(_from_base64, data.split(b",", VIDEO_FRAMES)))  # vLLM takes a list of frames too
+        if len(files) > 1 or files[0].startswith(_JPEG):
+            return decode_frames(files, order.sizes)
+        return decode_video(files[0], order.sizes)
     except InvalidRequest as error:
         return Unusable(str(error)), []
     except binascii.Error:

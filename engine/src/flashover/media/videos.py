@@ -11,14 +11,14 @@ import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
-from flashover.media.images import on_white
+from flashover.media.images import on_white, open_image
 from flashover.media.scaling import check_shape, resized, scaled_size
 from flashover.spec.errors import InvalidRequest
 from flashover.spec.vision import FRAMES
 from flashover.wire.media import OTHER_PIXELS, VIDEO_FRAMES, Decoded, Sizes
 
 _RATE, _FEWEST, _MOST = 2, 4, 768  # frames that are taken: in a second, and in all
-_GUESSED_RATE = 24
+_GUESSED_RATE, _RATE_OF_IMAGES = 24, 1
 # A playlist would have FFmpeg open the files and addresses that it names.
 _OPTIONS = {
     "format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,ogg,gif",
@@ -29,18 +29,47 @@ _OPTIONS = {
 
 def decode_video(data: bytes, sizes: Sizes) -> tuple[Decoded, list[bytes]]:
     count, rate, width, height = _survey(data)
+    chosen, size = _choose(count, rate, width, height, sizes)
+    frames: list[bytes] = []
+    for frame, repeats in _frames(data, chosen):
+        if not frames and round(frame.rotation / 90) % 2:
+            size = size[::-1]
+        frames += [resized(_as_shown(frame), size).tobytes()] * repeats
+    return _as_pictures(frames, chosen, rate, size, sizes)
+
+
+def decode_frames(files: list[bytes], sizes: Sizes) -> tuple[Decoded, list[bytes]]:
+    """For a video that comes as an image for each frame. All are scaled to the shape of the first."""
+
+    def opened(number: int) -> Image.Image:
+        check_shape(*(image := open_image(files[number])).size, OTHER_PIXELS)
+        return image
+
+    _check_count(len(files))
+    chosen, size = _choose(len(files), _RATE_OF_IMAGES, *opened(0).size, sizes)
+    frames = [resized(on_white(opened(number)), size).tobytes() for number in chosen]
+    return _as_pictures(frames, chosen, _RATE_OF_IMAGES, size, sizes)
+
+
+def _check_count(frames: int) -> None:
+    if frames > VIDEO_FRAMES:
+        raise InvalidRequest(f"it has more than {VIDEO_FRAMES:,} frames")
+
+
+def _choose(count: int, rate: float, width: int, height: int, sizes: Sizes) -> tuple[list[int], tuple[int, int]]:
+    """Return the frames that are taken, and the size that they are scaled to."""
     wanted = min(max(int(count / rate * _RATE), _FEWEST), _MOST, count, max(1, sizes.video[1] // sizes.side**2))
     chosen = np.linspace(0, count - 1, wanted).round().astype(int).tolist()
     chosen += chosen[-1:] * (-len(chosen) % FRAMES)
     if (shorter := min(width, height)) < sizes.side:
         width, height = (int(length * (sizes.side / shorter)) for length in (width, height))
     most = min(sizes.video[1], len(chosen) * sizes.image[1])
-    size = scaled_size(width, height, sizes.side, sizes.video[0], most, len(chosen))
-    frames: list[bytes] = []
-    for frame, repeats in _frames(data, chosen):
-        if not frames and round(frame.rotation / 90) % 2:
-            size = size[::-1]
-        frames += [resized(_as_shown(frame), size).tobytes()] * repeats
+    return chosen, scaled_size(width, height, sizes.side, sizes.video[0], most, len(chosen))
+
+
+def _as_pictures(
+    frames: list[bytes], chosen: list[int], rate: float, size: tuple[int, int], sizes: Sizes
+) -> tuple[Decoded, list[bytes]]:
     together = FRAMES * max(1, sizes.image[1] // (size[0] * size[1]))
     pictures = [frames[first : first + together] for first in range(0, len(frames), together)]
     seconds = [
@@ -69,8 +98,7 @@ def _survey(data: bytes) -> tuple[int, float, int, int]:
             if packet.size and not packet.is_discard:
                 count += 1
                 times += [] if packet.pts is None else [packet.pts]
-            if count > VIDEO_FRAMES:
-                raise InvalidRequest(f"it has more than {VIDEO_FRAMES:,} frames")
+            _check_count(count)
         if not count:
             raise InvalidRequest("it has no frames")
         # A browser's recording names no rate, or that of its clock.

@@ -1,5 +1,7 @@
+import errno
 import os
 import resource
+import shutil
 import signal
 import stat
 from queue import SimpleQueue
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from flashover.runner.prefix_files import PrefixFiles
-from flashover.wire.copies import Entry, EraseEntry, ReadEntry, WriteEntry
+from flashover.wire.copies import Entry, EraseEntry, Filed, ReadEntry, WriteEntry
 
 OURS, THEIRS = "a" * 32, "b" * 32
 
@@ -73,7 +75,7 @@ def test_a_full_disk_loses_only_the_entry_that_is_being_written(tmp_path):
     store, limits = Store(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert store.write(1)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
-    store.files._warned = True  # the log's file would be full too
+    store.files._warned.add(errno.EFBIG)  # the log's file would be full too
     resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
     try:
         written = store.write(2)
@@ -81,6 +83,26 @@ def test_a_full_disk_loses_only_the_entry_that_is_being_written(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not written and len(list(store.files.folder.iterdir())) == 1
     assert store.write(3) and store.read(1)
+
+
+def test_a_deleted_folder_comes_back_as_private_and_takes_no_entry_whose_run_is_gone(tmp_path):
+    store, child = Store(tmp_path / "new"), Entry(bytes(16), entry(1).name, [b"link" * 4] * 2)
+    assert store.write(1)
+    shutil.rmtree(tmp_path / "new")
+    store.files.begin(order := WriteEntry(child, [3, 1], 0.0), store._answers.put)
+    assert store._answers.get(timeout=60) == Filed(child.name, ok=False, orphan=True)
+    assert store.write(1) and store.do(order)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o700, 0o600}
+
+
+def test_each_kind_of_failure_gets_one_warning(tmp_path, caplog):
+    store = Store(tmp_path)
+    for number in 1, 2:
+        assert not store.read(number) and store.write(number)
+        store.path(number).write_bytes(b"damaged")
+        assert not store.read(number)
+    first, second = caplog.messages
+    assert "No such file" in first and "is damaged" in second
 
 
 def test_another_model_s_entries_count_towards_the_limit_and_a_user_s_files_stay(tmp_path):

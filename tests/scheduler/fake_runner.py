@@ -92,6 +92,8 @@ class FakeRunner:
             ok &= job.name in self.disk
             self.cells |= zip(job.cells, self.disk[job.name][1] if ok else [None] * len(job.cells), strict=True)
             return Filed(job.name, ok)
+        if job.entry.parent and job.entry.parent not in self.disk:
+            return Filed(job.entry.name, False, orphan=True)
         if ok:
             self.disk[job.entry.name] = job.entry, [self.cells[cell] for cell in job.cells]
         assert sum(len(cells) for _, cells in self.disk.values()) <= self.limits.disk_cells

@@ -196,6 +196,23 @@ def test_any_one_lost_file_costs_only_the_prefixes_that_need_it():
     assert found == {(0, 8), (50, 8), (40, 8)}
 
 
+@pytest.mark.parametrize("host", [3, 100])
+def test_what_is_written_after_the_folder_was_deleted_outlives_a_restart(host):
+    rig, turns = rig_with(host_snapshots=host, **DISK), list(turns_of(0, text(0, 200), 3))
+    one_by_one(rig, turns[0])
+    rig.runner.disk.clear()
+    one_by_one(rig, turns[1])
+    assert one_by_one(rig.restart(), turns[2])[0] >= len(turns[1].prompt) - 3
+
+
+def test_a_full_disk_is_tried_only_once_for_each_snapshot():
+    rig, refused = rig_with(host_snapshots=100, **DISK).add(Request(0, text(0, 200), 1)), 0
+    while (rig.results or rig.runner.jobs) and refused < 50:
+        refused += not rig.results
+        rig.step() if rig.results else rig.file(ok=False)
+    assert refused == 4 and not rig.scheduler.load.unwritten  # those that were begun together
+
+
 def test_an_entry_that_one_rank_lacks_is_erased_on_all():
     rig = rig_with(**DISK)
     one_by_one(rig, Request(0, text(0, 9), 1), Request(1, text(1, 9), 1))

@@ -10,6 +10,7 @@ import typer
 from flashover.cli import bench, cache, chat, inspect, plan, selftest, serve
 from flashover.cli.flags import Command
 from flashover.spec.errors import FlashoverError
+from flashover.spec.logs import format_lines
 from flashover.spec.verdict import last_words
 
 # The plain help is used, since the one in boxes cuts long flags short.
@@ -35,7 +36,7 @@ def _root(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    format_lines()
     logging.getLogger("flashover").setLevel(logging.INFO)
     try:
         app(prog_name="flashover")

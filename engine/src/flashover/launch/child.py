@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from flashover.spec.errors import FlashoverError, PeerLost
+from flashover.spec.logs import format_lines
 from flashover.wire.channels import Outbox
 from flashover.wire.health import INTERVAL, Pulse
 from flashover.wire.startup import Failure
@@ -32,6 +33,7 @@ from flashover.wire.startup import Failure
 def main(name: str, folder: Path) -> None:
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, signal.SIG_IGN)
+    format_lines()
     role = name.rstrip(string.digits)
     threading.Thread(target=_follow_parent, args=(folder,), name="lifeline", daemon=True).start()
     # The role's own channels belong to its threads. These are connected now, while the socket file still exists.

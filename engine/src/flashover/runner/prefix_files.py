@@ -37,6 +37,10 @@ class _Header(msgspec.Struct, frozen=True):
     entry: Entry
 
 
+class _Orphan(Exception):
+    """No restart could use the entry."""
+
+
 class PrefixFiles:
     """`cells` is the rank's host memory for prefixes, [cells, bytes]."""
 
@@ -47,10 +51,10 @@ class PrefixFiles:
             ThreadPoolExecutor(_READERS, "prefix-reader"),
         )
         self._strangers: list[tuple[float, int, Path]] = []  # files of other models or layouts, the oldest last
-        self._limit, self._foreign, self._warned = 0, 0, False
+        self._limit = self._foreign = 0
+        self._warned: set[object] = set()  # kinds of failure
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(0o700, exist_ok=True)
+            self._make_folder()
             if self.folder.is_symlink() or self.folder.stat().st_uid != os.geteuid():
                 raise PermissionError(0, f"{self.folder.name} in it belongs to another user")
             self.folder.chmod(0o700)
@@ -98,24 +102,28 @@ class PrefixFiles:
         """The scheduler waits for an answer, whatever has gone wrong."""
         try:
             work()
+        except _Orphan:
+            answer(Filed(name, ok=False, orphan=True))
         except Exception as error:
-            if not self._warned:
+            if (kind := getattr(error, "errno", type(error))) not in self._warned:
                 log.warning(
                     "A prefix in %s is lost, and will be computed again if it is needed: %s", self.folder, error
                 )
-            self._warned = True
+            self._warned.add(kind)
             _erase(self._path(name))
             answer(Filed(name, ok=False))
         else:
             answer(Filed(name, ok=True))
 
     def _write(self, order: WriteEntry) -> None:
+        if order.entry.parent and not self._path(order.entry.parent).exists():
+            raise _Orphan
         self._make_room(order.fill)
         header = msgspec.msgpack.encode(_Header(self._identity, self._rank, len(order.cells), order.entry))
         checksum = 0
         for cell in order.cells:
             checksum = zlib.crc32(self._cells[cell].data, checksum)
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the cache may be cleared at any time
+        self._make_folder()  # the cache may be cleared at any time
         with _opened(self._path(order.entry.name), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             with open(file, "wb", closefd=False) as stream:
                 stream.write(_LEAD.pack(_MAGIC, FORMAT, len(header), zlib.crc32(header), checksum) + header)
@@ -151,6 +159,10 @@ class PrefixFiles:
             ):
                 return header, checksum
         raise ValueError(f"{path.name} is damaged, or was not written here.")
+
+    def _make_folder(self) -> None:
+        for folder in self.folder.parent, self.folder:  # parents that are made on the way do not get the mode
+            folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _make_room(self, fill: float) -> None:
         while self._strangers and self._foreign > self._limit * (1 - fill):

@@ -18,6 +18,7 @@ class _Job:
     cells: list[int]  # that a read fills
     snapshot: Snapshot | None = None  # that a write is for
     ok: bool = True
+    refused: bool = False  # by the disk of some rank, which an orphan is not
 
 
 class Disk:
@@ -92,6 +93,7 @@ class Disk:
         """Return the piece if all ranks have now read it."""
         job, tiers = self._jobs[filed.name], self._tiers
         job.awaited, job.ok = job.awaited - 1, job.ok and filed.ok
+        job.refused |= not filed.ok and not filed.orphan
         if job.awaited:
             return None
         piece = self._jobs.pop(filed.name).piece
@@ -106,13 +108,24 @@ class Disk:
             tiers.note(piece)
         else:
             tiers.leave_disk(piece)
-        if job.snapshot and not job.ok:
-            self._unwritten.pop(job.snapshot, None)
+        if job.snapshot and job.refused:
+            self._give_up(job.snapshot)
+        elif job.snapshot and not job.ok:  # someone has deleted files, so what is in memory is written again
+            if (parent := piece.parent) and parent.on_disk and not parent.busy:
+                tiers.leave_disk(parent)
+            self.want(job.snapshot)
         return piece if job.ok and job.cells else None
 
     def audit(self, pages: list[int]) -> None:
         jobs = self._jobs.values()
         self._tiers.audit(pages, [job.piece for job in jobs], [cell for job in jobs for cell in job.cells])
+
+    def _give_up(self, snapshot: Snapshot) -> None:
+        """Its other writes will turn out orphans, and must not have it tried again."""
+        self._unwritten.pop(snapshot, None)
+        for job in self._jobs.values():
+            if job.snapshot is snapshot:
+                job.snapshot = None
 
     def _begin(self, job: _Job, order: ReadEntry | WriteEntry) -> None:
         self._jobs[job.piece.name], job.piece.busy = job, True

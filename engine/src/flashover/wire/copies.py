@@ -86,3 +86,4 @@ class Filed(Struct, frozen=True, tag=True):
 
     name: bytes
     ok: bool
+    orphan: bool = False  # it was not written, because the file of the run before it is gone

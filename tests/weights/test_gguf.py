@@ -32,9 +32,10 @@ def assert_agrees(file, oracle, **options):
     return logits
 
 
-def assert_drafts_agree(file, oracle):
+def assert_drafts_agree(file, oracle, whole_head=False):
+    """Drafts read the head itself if the file quantised it, and otherwise a copy in 8 bits."""
     (first, *_), logits = drafts_after(Local(file), PROMPT.tolist())
-    expected = greedy_drafts(oracle, oracle.mtp, [*PROMPT.tolist(), first], 4)[1][-1]
+    expected = greedy_drafts(oracle, oracle.mtp, [*PROMPT.tolist(), first], 4, whole_head=whole_head)[1][-1]
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 

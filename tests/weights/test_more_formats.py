@@ -106,19 +106,24 @@ def test_a_model_from_each_producer(name, tmp_path, monkeypatch):
         assert piece.nbytes <= piece.shape.numel() * 10 / 8
 
 
-@pytest.mark.parametrize("group", [96, 256])
-def test_matrices_that_auto_round_padded_to_whole_groups(group, tmp_path):
+@pytest.mark.parametrize("bits, group", [(4, 32), (4, 96), (4, 256), (8, 32), (8, 256)])
+@pytest.mark.parametrize(
+    "module",
+    ["mlp.shared_expert.down_proj", "linear_attn.in_proj_a", "mlp.shared_expert_gate"],
+    ids=["128 rows", "4 rows", "1 row"],
+)
+def test_matrices_that_auto_round_padded_to_whole_groups_and_words(module, bits, group, tmp_path):
     """That is how it packs what transformers did not load, such as the MTP layer and a text model's vision tower."""
     pytest.importorskip("auto_round")
     from auto_round.utils.model_free_utils import quantize_weight_rtn
 
-    model, module = random_model(**GEOMETRY), "layers.0.mlp.shared_expert.down_proj"
+    model, module = random_model(**GEOMETRY | {"linear_num_value_heads": 4}), f"layers.0.{module}"
     tensors = quantise(model)[0]
     weight = tensors.pop(f"model.{module}.weight").float()
-    parts = quantize_weight_rtn(weight, 4, group, packing="auto_round:auto_gptq")
-    assert len(parts[0]) * 8 > weight.shape[1]
+    parts = quantize_weight_rtn(weight, bits, group, packing="auto_round:auto_gptq")
+    assert (len(parts[0]) * 32 // bits > weight.shape[1]) == (group > 32)
     tensors |= {f"model.{module}.{name}": x for name, x in zip(("qweight", "qzeros", "scales"), parts, strict=True)}
-    settings = rounding("auto_round:auto_gptq") | {"bits": 4, "group_size": group}
+    settings = rounding("auto_round:auto_gptq") | {"bits": bits, "group_size": group}
     save(tmp_path, tensors, config_of(model) | {"quantization_config": settings})
     found = open_weights(open_checkpoint(str(tmp_path)), torch.device("cpu")).tensor(f"{module}.weight", torch.float32)
     assert (found - weight).abs().max() <= parts[2].abs().max() * 1.01  # a step, where the range is clipped

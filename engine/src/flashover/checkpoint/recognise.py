@@ -139,27 +139,34 @@ def _gptq(ledger: Ledger, module: str, shape: Pair, declared: Declared) -> Layou
             "are stored. Copy quantize_config.json into config.json under that name."
         )
     groups = (*ledger.look(f"{module}.scales", FLOATS).shape, 0)[0]
-    stored = _padded_columns(ledger.unclaimed[name], ledger.look(f"{module}.qzeros", ("I32",)), shape, groups)
+    zeros = ledger.look(f"{module}.qzeros", ("I32",))
+    stored = _padded_columns(ledger.unclaimed[name], zeros, shape, groups, declared)
     each = 32 // _bits(ledger, name, stored, axis=0)
-    if rows % each or columns % each:
+    if columns % each:
         raise unknown_format(name, f"GPTQ for a weight of {list(shape)}, which does not fill its words")
     ledger.look(name, ("I32",), (stored // each, rows))
     ledger.look(f"{module}.scales", FLOATS, (groups, rows))
-    ledger.look(f"{module}.qzeros", ("I32",), (groups, rows // each))
+    ledger.look(f"{module}.qzeros", ("I32",), (groups, -(-rows // each)))
     block = _block(ledger, f"{module}.scales", (rows, stored), (rows, groups), declared)
     block = block[0], min(block[1], columns)
     format = Format("int4", block) if each == 8 else _int8_format(name, columns, block, zeros=True)
     return Layout(declared.gptq, format, ("qweight", "scales", "qzeros"))
 
 
-def _padded_columns(codes: Stored, zeros: Stored, shape: Pair, groups: int) -> int:
-    """AutoRound pads a matrix to whole groups if it quantises it outside the model, as it does the MTP layer's."""
+def _padded_columns(codes: Stored, zeros: Stored, shape: Pair, groups: int, declared: Declared) -> int:
+    """AutoRound pads a matrix to whole groups if it quantises it outside the model, as it does the MTP layer's.
+
+    Codes that were padded to twice their width look like codes of twice the bits. The zeros tell them apart, unless
+    one word holds those of all the rows.
+    """
     rows, columns = shape
     match codes.shape, zeros.shape:
-        case (words, _), (_, zero_words) if zero_words and groups:
-            stored = words * (rows // zero_words)
-            if stored % groups == 0 and 0 < stored - columns < stored // groups:
-                return stored
+        case (words, _), (_, zero_words) if groups:
+            for each in (32 // bits for bits in (2, 4, 8) if bits in declared.bits):
+                group, rest = divmod(stored := words * each, groups)
+                padded = not rest and 0 < stored - columns < group and (1, group) in declared.blocks
+                if padded and zero_words == -(-rows // each):
+                    return stored
     return columns
 
 

@@ -60,9 +60,11 @@ def _in_blocks(format: Format, codes: Tensor, *others: Tensor) -> Packed:
 def _from_gptq(format: Format, parts: list[Tensor], lessened: bool) -> Packed:
     """One is added to whole words, since a packer that lessened a zero of 0 borrowed from the next in its word."""
     codes, scales, zeros = _transposed(parts[0]), parts[1].mT.contiguous(), parts[2]
+    rows = codes.shape[1]  # which need not fill the last word of zeros
     if format.kind == "int4":
-        return Packed(format, codes, scales, _nibbles(zeros + lessened * 0x11111111).flatten(2).mT.contiguous())
-    return _in_blocks(format, codes, scales.float(), (zeros + lessened * 0x01010101).view(torch.uint8).mT)
+        zeros = _nibbles(zeros + lessened * 0x11111111).flatten(2)
+        return Packed(format, codes, scales, zeros.mT[:, :rows].contiguous())
+    return _in_blocks(format, codes, scales.float(), (zeros + lessened * 0x01010101).view(torch.uint8).mT[:, :rows])
 
 
 def _transposed(words: Tensor) -> Tensor:

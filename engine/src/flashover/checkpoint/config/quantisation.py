@@ -22,6 +22,7 @@ class Declared:
     blocks: tuple[tuple[int, int], ...]  # that share a scale; shapes cannot tell 96 and 96 from 128 and 64
     zero_points: bool  # every integer weight has them, so one that lacks them is damaged, not symmetric
     gptq: Literal["gptq", "gptq_v2"] | None = None  # how GPTQ's zeros are stored: the first has each less one
+    bits: tuple[int, ...] = ()  # that any of GPTQ's codes have
 
 
 def parse_quantisation(raw: dict[str, Any]) -> Declared:
@@ -36,6 +37,7 @@ def parse_quantisation(raw: dict[str, Any]) -> Declared:
         blocks=tuple((pair[0], pair[1]) for pair in pairs if _is_block(pair)),
         zero_points=bool(symmetric) and not any(symmetric),
         gptq=_gptq_spelling(settings),
+        bits=tuple(bits for bits in _values(settings, "bits") if isinstance(bits, int)),
     )
 
 

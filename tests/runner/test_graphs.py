@@ -66,3 +66,4 @@ def test_a_capture_that_fails_gives_its_own_error_and_leaves_the_device_usable(s
         graphs.capture(work)
     torch.cuda.synchronize()
     assert (count.item(), len(graphs)) == (1, 0)
+    Graphs().capture(count.zero_)  # after a spoiled capture, torch draws no random numbers until another has ended

@@ -19,8 +19,8 @@ from flashover.weights.source import Piece, WeightSource
 
 _EPSILON = 1e-6
 # Towers of this family have a few activations past 65,504. In float16, what is added to the residual is therefore
-# scaled down inside its product, before it is rounded.
-_HEADROOM = 256.0
+# scaled down inside its product, before it is rounded. With a larger factor, usual values would become subnormal.
+_HEADROOM = 32.0
 # cuDNN's attention is left out, since it stops to build a plan for each new size of picture.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

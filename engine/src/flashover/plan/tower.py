@@ -33,7 +33,8 @@ def passing_bytes(config: VisionConfig, width: int, tokens: int, itemsize: int, 
     """An upper bound on what one part needs besides. From host memory, its weights and the next part's pass through."""
     patches, hidden = tokens * MERGE**2, config.hidden
     at_once, pixels = min(patches, PATCHES_AT_ONCE), 3 * FRAMES * config.patch**2
-    embedding = patches * (2 * pixels + 8 * hidden) + at_once * pixels * (4 + itemsize)
+    table = 8 * config.table_side**2 * hidden  # of positions, in float32, and its copy in the order that is scaled
+    embedding = table + patches * (2 * pixels + 8 * hidden) + at_once * pixels * (4 + itemsize)
     block = patches * 4 * hidden * itemsize + at_once * (config.inner * itemsize + 8 * hidden)
     return max(embedding, block) + (0 if on_card else 2 * max(part_parameters(config, width)) * itemsize)
 

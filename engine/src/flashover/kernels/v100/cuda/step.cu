@@ -6,6 +6,9 @@ constexpr int ACROSS = VALUE_WIDTH / 4, BANDS = THREADS / ACROSS, EACH = KEY_WID
 constexpr int OWN_CHANNELS = 2 * KEY_WIDTH + VALUE_WIDTH;
 constexpr int TURNS = TRYING && COUNT <= 8 ? 2 : 1;  // two save a barrier, but a long row needs their room
 
+constexpr int BANDS_AT_ONCE = TRYING ? 4 : BANDS;  // with more in flight, drafts would spill the registers
+#define OVER_BANDS(b) _Pragma("unroll BANDS_AT_ONCE") for (int b = 0; b < BANDS; ++b)
+
 struct alignas(16) Four { float at[4]; };
 struct Memory {
   Four recalled[TURNS][BANDS][ACROSS], answered[TURNS][BANDS][ACROSS];
@@ -83,12 +86,12 @@ KERNEL step(const half* __restrict__ projected, half* ring, float* states, float
     }
     memory.recalled[t % TURNS][band][own] = recalled, memory.answered[t % TURNS][band][own] = answered;
     __syncthreads();
-    UNROLLED(b, BANDS) UNROLLED(j, 4) correction.at[j] += memory.recalled[t % TURNS][b][own].at[j];
+    OVER_BANDS(b) UNROLLED(j, 4) correction.at[j] += memory.recalled[t % TURNS][b][own].at[j];
     UNROLLED(j, 4) correction.at[j] = memory.betas[t] * (v[4 * own + j] - correction.at[j]);
     UNROLLED(i, EACH) UNROLLED(j, 4) m[i].at[j] += k[band * EACH + i] * correction.at[j];
     if (band == 0) {
       answered = {};
-      UNROLLED(b, BANDS) UNROLLED(j, 4) answered.at[j] += memory.answered[t % TURNS][b][own].at[j];
+      OVER_BANDS(b) UNROLLED(j, 4) answered.at[j] += memory.answered[t % TURNS][b][own].at[j];
       UNROLLED(j, 4) answered.at[j] += memory.overlaps[t] * correction.at[j];
       UNROLLED(j, 4) memory.outputs[t][4 * own + j] = answered.at[j] * (1 / sqrtf(KEY_WIDTH));
     }

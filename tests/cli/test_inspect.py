@@ -32,7 +32,7 @@ def test_the_table_says_what_the_checkpoint_is(folder):
         "layer 2: gate and up nvfp4, down int4 in groups of 32",
         "420 rows of 16, float8_e4m3fn",
         "vision tower",
-        "Whole",
+        "The text model is whole",  # its tower is only a few stray tensors
     ):
         assert fact in result.stdout
 

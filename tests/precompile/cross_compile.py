@@ -66,7 +66,9 @@ def refill(architecture, folder, dtype, formats, *widths):
         warmed_up(checkpoint, kernels, dtype, int(width))
         warmed_up(checkpoint, kernels, dtype, int(width), **SAVINGS)
     # The V100's kernels are read for spills, which each format could have. Elsewhere one format stands for all.
+    # Its tables are a GGUF's, which a kernel of their own unpacks.
     in_tiers = checkpoint if architecture == "sm70" else model_of(formats.split(",")[0])
+    in_tiers = replace(in_tiers, census=replace(in_tiers.census, ple_tables=model_of("iq4_xs").census.ple_tables))
     warmed_up(in_tiers, kernels, dtype, 4 if "4" in widths else int(widths[0]), cached=True)
     return {"compiled": cache.compiled, "reused": cache.reused}
 

@@ -30,7 +30,7 @@ FILLS = {  # the type, the experts' formats, and the tensor-parallel widths
     "gfx90a": ("float16", ALL, 4),
     "gfx942": ("bfloat16", ALL, 1),
     "sm90": ("bfloat16", "nvfp4", 1),
-    "sm86": ("float16", "awq", 2),
+    "sm86": ("float16", "awq,iq4_xs", 2),
 }
 ON_TENSOR_CORES = {"dense", "mix", "grouped_experts", "attend", "score", "within_chunks", "across_chunks"}
 REPLACED = {"_mix", "_grouped", "_attend", "_score", "_within_chunks", "_across_chunks", "_step", "_try"}
@@ -126,6 +126,25 @@ def test_amds_kernels_have_waves_of_64(filled, architecture):
     for entry in filled[1](architecture):
         assert msgspec.msgpack.encode({".wavefront_size": 64})[1:] in file_of(entry, ".hsaco"), entry.name
         assert json.loads(file_of(entry, ".json"))["num_warps"] * 64 <= 1024, entry.name
+
+
+ONE_KERNEL = """
+import sys, torch
+from flashover.checkpoint.opening import open_checkpoint
+from flashover.kernels.compile_cache import CompileCache
+from flashover.precompile.targets import compiling_kernels
+
+kernels = compiling_kernels(sys.argv[1], open_checkpoint("demo").census, CompileCache(sys.argv[2]))
+kernels.linear(*(torch.empty(rows, 256, dtype=torch.bfloat16, device="meta") for rows in (8, 64)))
+"""
+
+
+@pytest.mark.parametrize("architecture", ["sm121", "gfx1201"])
+def test_the_newest_targets_are_known_to_triton(architecture, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", ONE_KERNEL, architecture, tmp_path], env=environment, check=True)
+    (entry,) = (each.entry for each in CompileCache(tmp_path).entries())
+    assert (entry.architecture, json.loads(file_of(entry, ".json"))["warp_size"]) == (architecture, 32)
 
 
 def test_a_second_process_compiles_only_what_is_damaged(filled):

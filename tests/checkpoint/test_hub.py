@@ -58,13 +58,14 @@ def test_a_broken_checkpoint_is_refused_before_its_download(hub, tmp_path):
 
 @pytest.mark.parametrize("offline", [True, False])
 @pytest.mark.slow
-def test_the_cache_serves_when_the_hub_cannot(offline, hub, monkeypatch):
+def test_the_cache_serves_when_the_hub_cannot(offline, hub, monkeypatch, caplog):
     folder = open_checkpoint(NAME).folder
     hub.failing = True
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
     assert open_checkpoint(NAME).folder == folder
     with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE" if offline else "Check the network"):
         open_checkpoint("maker/other")
+    assert "Trying again" not in caplog.text
 
 
 @pytest.mark.parametrize("revision", ["v1", mock_hub.COMMIT])

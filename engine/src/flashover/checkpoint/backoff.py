@@ -33,7 +33,8 @@ class Backoff:
             passing, self._reached = reply.status_code in (408, 429) or reply.status_code >= 500, True
             reason, asked = f"status {reply.status_code}", _asked_wait(reply)
         else:
-            passing = any(kind.__name__ in _LOST for cause in _causes(error) for kind in type(cause).__mro__)
+            kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+            passing = bool(kinds & _LOST) and "OfflineModeIsEnabled" not in kinds  # which is a ConnectionError too
             reason, asked = str(error) or type(error).__name__, 0
         if not passing or self._failures >= (len(WAITS) if self._reached else 2):
             raise error

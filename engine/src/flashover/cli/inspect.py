@@ -25,7 +25,7 @@ _PARTS = {
     "mtp": "MTP layer",
     "vision": "vision tower",
     "further layers": "further layers",
-    "unused": "activation scales and the like",
+    "unused": "activation scales, an MTP file's copies, and the like",
     "unindexed": "tensors that the index does not use",
 }
 

@@ -13,8 +13,11 @@ from flashover.spec.settings import Settings
 
 MOST_SLOTS = 64  # unless the user asks for more
 _SMALLEST_STEP, LARGEST_STEP = 256, 8192
+# Of the room that the weights leave, a step's workspace may take this much. Slots then take up to one part in 3 of the
+# rest, and snapshots one in 16.
+WORKSPACE_SHARE, SLOT_PARTS, SNAPSHOT_PARTS = 0.4, 3, 16
 _CACHED_CONTEXTS = 8  # that pages are allocated for, beside those of the slots, where memory is plentiful
-MOST_SNAPSHOTS = 4  # on the cards, where they may take a sixteenth of the room
+MOST_SNAPSHOTS = 4  # on the cards
 
 
 def least_capacity(
@@ -46,7 +49,7 @@ def choose_capacity(
     def crowds(tokens: int) -> bool:
         wanted = replace(least, step_tokens=tokens)
         return any(
-            footprint.text_workspace(tokens) > 0.4 * spare[index]
+            footprint.text_workspace(tokens) > WORKSPACE_SHARE * spare[index]
             or sum(footprint.usage(wanted).values()) > budgets[index]
             for index, footprint in enumerate(footprints)
         )
@@ -56,11 +59,14 @@ def choose_capacity(
     step = settings.max_num_batched_tokens or max(step, least.step_tokens)
     rooms = [(footprint, spare[index] - footprint.workspace(step)) for index, footprint in enumerate(footprints)]
 
-    affordable = min(min(room // 3, room - least.pages * footprint.page) // footprint.slot for footprint, room in rooms)
+    affordable = min(
+        min(room // SLOT_PARTS, room - least.pages * footprint.page) // footprint.slot for footprint, room in rooms
+    )
     slots = settings.max_num_seqs or max(1, min(MOST_SLOTS, step, affordable - 1))
     rooms = [(footprint, room - (slots + 1) * footprint.slot) for footprint, room in rooms]
     snapshots = min(
-        min(room // 16, room - least.pages * footprint.page) // footprint.snapshot for footprint, room in rooms
+        min(room // SNAPSHOT_PARTS, room - least.pages * footprint.page) // footprint.snapshot
+        for footprint, room in rooms
     )
     snapshots = max(0, min(snapshots, MOST_SNAPSHOTS)) if settings.enable_prefix_caching else 0
     if settings.kv_cache_memory_bytes:

@@ -9,7 +9,15 @@ from dataclasses import replace
 from math import ceil
 
 from flashover.plan import experts, roofline, snapshots, tiers
-from flashover.plan.capacity import MOST_SLOTS, MOST_SNAPSHOTS, largest_page, least_capacity
+from flashover.plan.capacity import (
+    MOST_SLOTS,
+    MOST_SNAPSHOTS,
+    SLOT_PARTS,
+    SNAPSHOT_PARTS,
+    WORKSPACE_SHARE,
+    largest_page,
+    least_capacity,
+)
 from flashover.plan.memory import RankFootprint
 from flashover.plan.types import Capacity, ExpertSplit, Plan, RankDevice
 from flashover.spec.errors import SettingsError, blame
@@ -17,7 +25,7 @@ from flashover.spec.naming import setting
 from flashover.spec.settings import Settings
 from flashover.spec.units import gib
 
-LARGEST_STEP = 16384
+LARGEST_CACHED_STEP = 16384  # tokens, where the card has a cache of experts
 GOOD_STEP = 2048  # the smallest that reads prompts at most of the full speed when all experts are on the card
 SLOTS = 4  # the fewest, unless the context needs their room
 _LEAST_BERTHS = 0.01  # of the experts, that stay beside the longest context
@@ -42,11 +50,11 @@ def wanted_step(footprints: Sequence[RankFootprint], budgets: Sequence[int], car
         if own.experts and not own.experts.borrows:
             spare = (own.experts.berths - len(own.layers) * own.held) * own.record
         if spare > 0:  # a larger step would push experts out
-            while step > GOOD_STEP and own.text_workspace(step) > 0.4 * spare:
+            while step > GOOD_STEP and own.text_workspace(step) > WORKSPACE_SHARE * spare:
                 step //= 2
             continue
         rate = _PRODUCT_SHARE * card.products
-        while card.gpu and step < LARGEST_STEP:
+        while card.gpu and step < LARGEST_CACHED_STEP:
             if roofline.layer_operations(own.config, step, own.width) / rate >= -spare / card.link:
                 break
             step *= 2
@@ -142,16 +150,16 @@ def _choices(
 ) -> Iterator[tuple[Capacity, Sequence[RankFootprint]]]:  # fmt: skip
     """Yield capacities, from the fastest to the leanest, each with as many pages as fit."""
     positions, size = footprints[0].census.config.positions, least.page_size
-    # What would be left beside all the experts goes to sequences, in the shares that `choose_capacity` gives.
+    # What would be left beside all the experts goes to sequences, in the usual shares.
     rooms = [
         (own, budget - sum(replace(own, experts=None).fixed.values()) - own.workspace(step))
         for own, budget in zip(footprints, budgets, strict=True)
     ]
-    slots = min(MOST_SLOTS, max(SLOTS, min(room // 3 // own.slot - 1 for own, room in rooms)))
-    snapshots = min(MOST_SNAPSHOTS, max(snapshots, min(room // 16 // own.snapshot for own, room in rooms)))
+    slots = min(MOST_SLOTS, max(SLOTS, min(room // SLOT_PARTS // own.slot - 1 for own, room in rooms)))
+    snapshots = min(MOST_SNAPSHOTS, max(snapshots, min(room // SNAPSHOT_PARTS // own.snapshot for own, room in rooms)))
     steps = [each for halvings in range(8) if (each := step >> halvings) >= experts.SMALL_STEP]
     wishes = [(each, True, slots, snapshots) for each in steps if each >= min(step, 2 * GOOD_STEP)]
-    wishes += [(each, False, slots, snapshots) for each in steps if min(step, GOOD_STEP) <= each < LARGEST_STEP]
+    wishes += [(each, False, slots, snapshots) for each in steps if min(step, GOOD_STEP) <= each < LARGEST_CACHED_STEP]
     wishes += [(each, False, 1, min(snapshots, 2)) for each in steps if each == GOOD_STEP]
     for tokens, streams, sequences, saved in [*wishes, (least.step_tokens, False, 1, 0)]:
         tokens = settings.max_num_batched_tokens or max(tokens, least.step_tokens)

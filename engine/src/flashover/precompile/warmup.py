@@ -14,7 +14,7 @@ from flashover.model.expert_cache import ExpertCache
 from flashover.model.loading import Loader
 from flashover.model.stage import Stage
 from flashover.plan.capacity import largest_capacity
-from flashover.plan.offloading import LARGEST_STEP
+from flashover.plan.offloading import LARGEST_CACHED_STEP
 from flashover.plan.planner import choose_dtype, drafts_to_try
 from flashover.plan.sharding import why_not_shard
 from flashover.plan.types import Capacity, Plan, RankDevice, StagePlan, TableSplit
@@ -44,7 +44,7 @@ def compile_ahead(census: Census, architecture: str, settings: Settings, progres
             raise SettingsError(f"A stage cannot span {width} cards: {reason}. Choose another --tensor-parallel-size.")
     cache, census = CompileCache(settings.cache_dir), distinct_layers(census)
     capacity = largest_capacity(census.config, replace(settings, speculative_tokens=drafts_to_try(census, settings)[0]))
-    cached_capacity = replace(capacity, step_tokens=settings.max_num_batched_tokens or LARGEST_STEP)
+    cached_capacity = replace(capacity, step_tokens=settings.max_num_batched_tokens or LARGEST_CACHED_STEP)
     kernels, sm = compiling_kernels(architecture, census, cache, settings), card_for(architecture).sm
     dtype = choose_dtype(census, RankDevice(True, 0, 0, 0, architecture, bfloat16=not 0 < sm < 80), settings)
     runs: list[tuple[int, Container[int]]] = [(width, ()) for width in widths]

@@ -70,6 +70,8 @@ def refill(architecture, folder, dtype, formats, *widths):
     in_tiers = checkpoint if architecture == "sm70" else model_of(formats.split(",")[0])
     in_tiers = replace(in_tiers, census=replace(in_tiers.census, ple_tables=model_of("iq4_xs").census.ple_tables))
     warmed_up(in_tiers, kernels, dtype, 4 if "4" in widths else int(widths[0]), cached=True)
+    if architecture == "sm70":  # only NVRTC 12 knows it, and that reads some CUDA otherwise than the emulator's g++
+        warmed_up(model_of("iq4_xs"), kernels, dtype, 4, slots=2, drafts=0, max_num_batched_tokens=16)
     return {"compiled": cache.compiled, "reused": cache.reused}
 
 

@@ -34,6 +34,7 @@ FILLS = {  # the type, the experts' formats, and the tensor-parallel widths
 }
 ON_TENSOR_CORES = {"dense", "mix", "grouped_experts", "attend", "score", "within_chunks", "across_chunks"}
 REPLACED = {"_mix", "_grouped", "_attend", "_score", "_within_chunks", "_across_chunks", "_step", "_try"}
+STACKS = {"_place": 32}  # bytes that are no spill: the library's sine reduces large angles in an array
 SUMS = {"_add_parts", "_sum_with_peers"}  # tests/comm compiles these
 
 
@@ -102,7 +103,7 @@ def test_the_v100s_kernels_fit_and_use_the_tensor_cores(filled, architecture, tm
     entries, faults = filled[1](architecture), []
     for entry in entries:
         stack, shared = map(int, re.search(r"STACK:(\d+) SHARED:(\d+)", dump(entry, "-res-usage", tmp_path)).groups())
-        if stack:
+        if stack != STACKS.get(entry.name, 0):
             faults.append(f"{entry.name} spills {stack} bytes")
         if shared + triton_shared_memory(entry) > CARDS[architecture].shared_memory:
             faults.append(f"{entry.name} needs too much shared memory")

@@ -28,9 +28,11 @@ INLINE Line line_of(i64 step, bool later) {
 
 template <class T> INLINE Vector halves(SteppedCodes<T> held) {
   Vector numbers = halves(held.codes);
-  if constexpr (E4M3) UNROLLED(i, 4) {  // moved into a half's fields, such a byte is 256 times too small
-    const u32 two = __byte_perm(held.codes.words[i / 2], 0, i % 2 ? 0x3424 : 0x1404);
-    numbers.words[i] = (two & 0x80008000) | (two >> 1 & 0x3F803F80);
+  if constexpr (E4M3) {  // NVRTC 12 needs these braces around a pragma
+    UNROLLED(i, 4) {  // moved into a half's fields, such a byte is 256 times too small
+      const u32 two = __byte_perm(held.codes.words[i / 2], 0, i % 2 ? 0x3424 : 0x1404);
+      numbers.words[i] = (two & 0x80008000) | (two >> 1 & 0x3F803F80);
+    }
   }
   const Line line = line_of(held.step, held.later);
   if constexpr (sizeof(T) == 2) {

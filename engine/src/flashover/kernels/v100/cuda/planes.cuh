@@ -13,9 +13,11 @@ template <int BITS, int PER, int LANES, int SPAN, int START> struct Plane {
 
   INLINE void fetch(const int* __restrict__ weights, int row, int run, int side) {
     first = 64 * run;
-    if constexpr (BITS > 0) UNROLLED(i, SPANS) {
-      const int span = (first + 64 / SPANS * i) / SPAN;
-      words[i] = load((const Words*)(weights + (N * START + (span * N + row) * LANES + (LANES > 1 ? OWN * side : 0))));
+    if constexpr (BITS > 0) {
+      UNROLLED(i, SPANS) {
+        const int span = (first + 64 / SPANS * i) / SPAN, lane = LANES > 1 ? OWN * side : 0;
+        words[i] = load((const Words*)(weights + (N * START + (span * N + row) * LANES + lane)));
+      }
     }
   }
   // The word whose low bits serve pair i of the run's sixteenth j.

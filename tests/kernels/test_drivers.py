@@ -35,9 +35,9 @@ static int find(long* function, long module, const char* name) {
 static int launch(long function, int x, int y, int z, int i, int j, int k, int shared, long stream,
                   void** p, void** extra) {
   printf("launch %ld (%d %d %d) (%d %d %d) %d %ld %d:", function, x, y, z, i, j, k, shared, stream, extra != 0);
-  for (int n = 0; n < 8; ++n) printf(" %ld", n < 4 ? *(long*)p[n] : *(int*)p[n]);
+  for (int n = 0; n < 11; ++n) printf(" %ld", n < 6 ? *(long*)p[n] : *(int*)p[n]);
   printf("\n"), fflush(stdout);
-  return *(int*)p[4] == 3 ? 701 : 0;
+  return *(int*)p[6] == 3 ? 701 : 0;
 }
 int cuGetProcAddress_v2(const char* name, void** found, int version, long flags, void* status) {
   *found = !strcmp(name, "cuModuleLoadData") ? (void*)load : !strcmp(name, "cuModuleGetFunction") ? (void*)find
@@ -57,7 +57,7 @@ torch.cuda.get_device_properties = lambda _: card
 torch.cuda.current_stream = lambda: mock.Mock(cuda_stream=1 << 40)
 kernels = kernels_for(torch.device("cuda"), open_checkpoint("demo").census)
 x, weight, out = (torch.zeros(shape, dtype=torch.float16) for shape in ((2, 136), (40, 136), (2, 40)))
-print(x.data_ptr(), weight.data_ptr(), 0, out.data_ptr(), flush=True)
+print(x.data_ptr(), weight.data_ptr(), 0, 0, 0, out.data_ptr(), flush=True)
 kernels.linear(x, weight, out)
 kernels.linear(x, weight, out)
 kernels.linear(torch.cat((x, x[:1])), weight)
@@ -73,7 +73,7 @@ def test_a_launch_reaches_the_driver_through_cuda_bindings(tmp_path):
     run = subprocess.run([sys.executable, "-c", LAUNCHES], env=environment, capture_output=True, text=True)
     assert "EngineError: CUDA answered CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES" in run.stderr
     addresses, *calls, _ = run.stdout.splitlines()
-    launch = f"launch 12 (2 1 1) (64 1 1) 0 {1 << 40} 0: {addresses} 2 40 136 256"
+    launch = f"launch 12 (2 1 1) (64 1 1) 0 {1 << 40} 0: {addresses} 2 40 40 136 256"
     assert calls == ["load ELF", "find 11 dense", launch, launch]
 
 

@@ -52,9 +52,11 @@ def test_arguments_are_checked_and_shared_memory_starts_poisoned():
 
 
 def test_a_missing_barrier_gives_wrong_numbers():
-    source = Program.of("dense", 64, TOKENS=16, ROWS=32, DEPTH=128, AHEAD=1, Out="float", Stored="half").source()
+    types = {"Out": "float", "Stored": "half", "Step": "void", "E4M3": False}
+    source = Program.of("dense", 64, TOKENS=16, ROWS=32, DEPTH=128, AHEAD=1, **types).source()
     x, weight = torch.randn(16, 512).half(), torch.randn(32, 512).half()
     for prefix, right in (("", True), ("#include <device.cuh>\n#define __syncthreads()\n", False)):
         out = torch.empty(16, 32)
-        emulator.run(source.replace("#line", prefix + "#line"), "dense", (1,), x, weight, None, out, 16, 32, 512, 512)
+        arguments = x, weight, None, None, None, out, 16, 32, 32, 512, 512
+        emulator.run(source.replace("#line", prefix + "#line"), "dense", (1,), *arguments)
         assert torch.allclose(out, x.float() @ weight.float().T, atol=1e-3) == right

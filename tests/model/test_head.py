@@ -35,7 +35,7 @@ def test_the_ranks_share_a_draft_s_logits(width, asked, common, dense_dtype):
 
     x, seen, slots = torch.randn(2, 64), (torch.rand(3, 1024) < 0.1).int(), torch.tensor([2, 0], dtype=torch.int32)
     loaders = [loader(OneOfSeveral(rank, width)) for rank in range(width)]
-    each = torch.stack([DraftHead(load, Head(load))(x, seen, slots, torch.empty(2, 1024)) for load in loaders])
+    each = torch.stack([DraftHead(load, Head(load), False)(x, seen, slots, torch.empty(2, 1024)) for load in loaders])
     assert (each.isfinite().sum(0) == 1).all()
     kept = seen[slots] > 0
     kept[:, :common] = kept[:, 1011:] = True  # the demo's tokenizer adds its last 13 tokens

@@ -246,7 +246,7 @@ def test_replicas_on_unlike_hardware_each_get_a_plan_and_roll_one_at_a_time():
     assert len(world.edit(replicas=1).settle().all("ControllerRevision", "revision")) == 1
 
 
-@pytest.mark.parametrize("memory, in_files", [("128Gi", False), ("62Gi", False), ("56Gi", True), ("30Gi", True)])
+@pytest.mark.parametrize("memory, in_files", [("128Gi", False), ("63Gi", False), ("56Gi", True), ("30Gi", True)])
 def test_a_node_with_one_card_holds_a_replica_with_experts_in_host_memory(memory, in_files):
     world = World([node("small", "v100", 1, memory)], stages=None).settle()
     (pod,), tiers = world.pods, world.status["plan"]["experts"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from flashover.checkpoint.opening import open_checkpoint
 from flashover.plan.choosing import serving_cards
 from flashover.plan.description import describe, expected_devices
-from flashover.plan.planner import plan
+from flashover.plan.planner import footprints_of, plan
 from flashover.plan.stages import deal_layers
 from flashover.plan.types import TableSplit
 from flashover.spec.cards import CARDS, read_cards
@@ -42,6 +42,16 @@ def test_where_no_expert_may_leave_speculation_gives_way_to_the_whole_context_un
     assert planned("h100", max_model_len=262_144, **ON_CARDS).capacity.drafts == 0
     with pytest.raises(SettingsError, match="or with --speculative-tokens 0"):
         planned("h100", max_model_len=262_144, speculative_tokens=4, **ON_CARDS)
+
+
+def test_the_heads_copy_for_drafts_gives_way_before_an_expert_leaves_the_card():
+    tight, roomy = (planned(gpus, max_model_len=32_768) for gpus in ("h100", "h200"))
+    assert [(each.capacity.head_copy, each.stages[0].experts) for each in (tight, roomy)] == [
+        (False, None),
+        (True, None),
+    ]
+    (footprint,) = footprints_of(CENSUS["nvfp4"], expected_devices(read_cards("h100"), None), Settings(), tight)
+    assert replace(footprint, draft_vocabulary=None).fixed["weights"] - footprint.fixed["weights"] == 248_320 * 2562
 
 
 def test_snapshots_take_only_the_host_memory_that_the_table_leaves():

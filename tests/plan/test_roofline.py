@@ -30,4 +30,4 @@ def test_a_round_reads_the_head_for_each_draft_and_the_state_again():
     assert moved(4) == pytest.approx(roofline.step_bytes(WHOLE, 1, 1024, TEN) + (108 << 20) + 4 * draft)
     assert 0.2e9 < draft - head < 0.25e9  # one layer, its two projections and ten FP8 experts
     assert moved(4) - moved(4, 32_768) == 4 * (head - 32_768 * 2560 * 2)
-    assert moved(4, 10**6) == moved(4)
+    assert moved(4, 10**6) - moved(4) == 4 * (248_320 * 2560 * 2 - head)

@@ -23,7 +23,7 @@ class Drafter:
         self.counts = torch.zeros(load.config.experts.count, dtype=torch.int32, device=load.source.device)
         self.layer = Layer(load, load.config.layers, capacity, self.counts)
         self.read_for_head = HyperConnection(load, f"{MTP}.hyper_connection_mixer.", gated=False)
-        self.head = DraftHead(load, head)
+        self.head = DraftHead(load, head, capacity.head_copy)
 
     def remember(self, streams: Tensor, batch: Batch) -> None:
         """Store the layer's keys for these positions. Nothing else of it matters where no draft is wanted."""

@@ -34,16 +34,16 @@ class Head:
 class DraftHead:
     """The head for drafts, which need not read all of it: a poor draft costs time, and never changes the answer.
 
-    By default it reads a copy in 8 bits, if the head has more. With a vocabulary for drafts, it reads the rows of the
+    It may read a `copy` in 8 bits, if the head has more. With a vocabulary for drafts, it reads the rows of the
     first tokens, which BPE orders by how common they are, those of the special tokens, and those of the tokens in the
     sequence's own prompt and answer.
     """
 
-    def __init__(self, load: Loader, head: Head) -> None:
+    def __init__(self, load: Loader, head: Head, copy: bool) -> None:
         self.head, group, own = head, load.group, head.own
         self.common = draft_rows(load.config, load.settings.draft_vocabulary, group.width)
         if not self.common:
-            self.weight: Matrix = Int8.of(head.weight) if isinstance(head.weight, Tensor) else head.weight
+            self.weight: Matrix = Int8.of(head.weight) if copy and isinstance(head.weight, Tensor) else head.weight
             return
         # Left where they are, the common rows would all be the first rank's work.
         share = group.share(self.common)

@@ -46,7 +46,7 @@ class _Shortfall(SettingsError):
     """The cards are too small. `plan` adds what would fit."""
 
 
-def plan(census: Census, rank_devices: Sequence[RankDevice], settings: Settings) -> Plan:
+def plan(census: Census, rank_devices: Sequence[RankDevice], settings: Settings, explain: bool = True) -> Plan:
     """Use every machine and fill in whatever the settings leave open, or say what is missing and what would fit."""
     if (settings.max_model_len or 0) > census.config.positions:
         raise SettingsError(
@@ -60,7 +60,9 @@ def plan(census: Census, rank_devices: Sequence[RankDevice], settings: Settings)
     except _Shortfall as short:
         if settings.max_image_tokens is None and picture_tokens(census, settings):
             # A tower that nobody asked for gives way, and is not what a refusal is about.
-            return plan(census, rank_devices, replace(settings, language_model_only=True))
+            return plan(census, rank_devices, replace(settings, language_model_only=True), explain)
+        if not explain:
+            raise
         changes = list(_remedies(census, rank_devices, settings))
         remedy = f"It would fit with {', or with '.join(changes)}." if changes else "Use cards with more memory."
         raise SettingsError(f"{short} {remedy}") from None
@@ -110,6 +112,7 @@ def footprints_of(
 ) -> list[RankFootprint]:
     """Those of a finished plan, one for each stage."""
     settings = replace(settings, speculative_tokens=plan.capacity.drafts, language_model_only=not plan.picture_tokens)
+    settings = settings if plan.capacity.head_copy else _without_head_copy(census, settings)
     on_device = {layer: split.device * census.ple_tables[layer].row_bytes for layer, split in plan.tables.items()}
     return [
         replace(
@@ -143,16 +146,24 @@ def first_fit(census: Census, rank_devices: Sequence[RankDevice], settings: Sett
         return _with_cache(census, rank_devices, settings, drafts)
     if _lacks_nothing(plain.capacity, census, settings, drafts[0]):
         return plain
-    if settings.max_model_len is None:  # the sequences' slots may have taken the context's room
+    # The sequences' slots may have taken the context's room, or the head's copy that of either.
+    whole = replace(
+        settings, max_model_len=settings.max_model_len or census.config.positions, speculative_tokens=drafts[0]
+    )
+    for leaner in dict.fromkeys((whole, _without_head_copy(census, whole))):
         with suppress(SettingsError):
-            longest = replace(settings, max_model_len=census.config.positions, speculative_tokens=drafts[0])
-            found = _fit(census, rank_devices, longest, [stage.ranks for stage in plain.stages], cached=False)
+            found = _fit(census, rank_devices, leaner, [stage.ranks for stage in plain.stages], cached=False)
             if _lacks_nothing(found.capacity, census, settings, drafts[0]):
                 return found
     with suppress(SettingsError):
         cached = _with_cache(census, rank_devices, settings, drafts)
         return cached if cached.capacity.max_model_len >= plain.capacity.max_model_len else plain
     return plain
+
+
+def _without_head_copy(census: Census, settings: Settings) -> Settings:
+    """Drafts that have a vocabulary read the head itself."""
+    return replace(settings, draft_vocabulary=settings.draft_vocabulary or census.config.vocabulary)
 
 
 def _lacks_nothing(capacity: Capacity, census: Census, settings: Settings, drafts: int) -> bool:
@@ -308,6 +319,7 @@ def _finish(
     set_aside = snapshots.set_aside(found, footprints, rank_devices, settings)
     found = replace(found, tables=tiers.split_tables(census, rank_devices, found, settings, spare, set_aside))
     capacity = snapshots.with_room(found, footprints, rank_devices, settings)
+    capacity = replace(capacity, head_copy=settings.draft_vocabulary is None)
     placed = [replace(own, experts=stage.experts) for own, stage in zip(footprints, found.stages, strict=True)]
     cards = [rank_devices[ranks[0]] for ranks in groups]
     passes = (speed.pass_seconds(own, card, capacity) for own, card in zip(placed, cards, strict=True))

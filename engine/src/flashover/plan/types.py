@@ -36,6 +36,7 @@ class Capacity:
     step_cells: int = 1 << 30
     disk_cells: int = 0
     cell_bytes: int = 0
+    head_copy: bool = True  # drafts read a copy of the output head in 8 bits, if that has more
 
 
 @dataclass(frozen=True)

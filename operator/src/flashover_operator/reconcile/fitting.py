@@ -240,9 +240,7 @@ def _plan(encoded_census: bytes, rank_devices: tuple[RankDevice, ...], settings:
     census = msgspec.json.decode(encoded_census, type=Census)
     try:
         with settings_spelled(_as_field):
-            if not explain:
-                planner.first_fit(census, list(map(planner.with_speeds, rank_devices)), settings)
-            return planner.plan(census, rank_devices, settings)
+            return planner.plan(census, rank_devices, settings, explain)
     except FlashoverError as error:
         return str(error)
 

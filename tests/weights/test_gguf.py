@@ -85,7 +85,7 @@ def test_every_type_mixed_by_layer(model, half, tmp_path):
     file = gguf_files.write(tmp_path / "model.gguf", gguf_files.keys_of(model), tensors)
     assert len({each.down for each in open_checkpoint(str(file)).census.experts}) == 4
     assert_agrees(file, oracle)
-    assert_drafts_agree(file, oracle)
+    assert_drafts_agree(file, oracle, whole_head=True)
     assert_agrees(file, oracle, expert_device_memory=1 << 20, expert_host_memory=1 << 20)
 
 

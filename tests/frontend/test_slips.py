@@ -119,6 +119,7 @@ def test_single_slips_give_the_calls_as_meant_and_never_move_a_value():
     assert right.total() >= 0.95 * tried.total(), (right, tried)
 
 
+@pytest.mark.slow
 def test_a_reply_that_was_cut_is_never_repaired():
     rng = random.Random(1)
     for _ in range(40):

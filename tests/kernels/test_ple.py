@@ -59,6 +59,7 @@ def test_embedding(kernels):
     assert torch.equal(*(each.embed(table, 3, batch) for each in (kernels, TWINS)))
 
 
+@pytest.mark.slow
 def test_gate_and_convolution(kernels, dtype):
     (batch, capacity), count, hidden = make_batch(RUNS), CONFIG.streams, CONFIG.hidden
     weights = PleWeights(1e-6, C.ngram, *(1 + randn(3, count, hidden, scale=0.3)), randn(C.taps, count * hidden))

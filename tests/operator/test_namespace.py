@@ -161,6 +161,7 @@ def test_stages_are_checked_in_turn_where_the_quota_counts_one_more_pod():
         {"podOverrides": {"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "typo"}}]}}},
     ],
 )
+@pytest.mark.slow
 def test_secrets_and_claims_are_looked_for_where_the_quota_has_no_room_for_a_check(edit):
     world = World().settle()
     before, world.quota, world.missing_secrets = names(world), {"pods": 2}, {"typo"}
@@ -185,6 +186,7 @@ def test_secrets_and_claims_are_looked_for_where_the_quota_has_no_room_for_a_che
         ({"engine": {"chatTemplate": "{% typo %}"}}, "engine.chatTemplate"),
     ],
 )
+@pytest.mark.slow
 def test_what_is_new_and_cannot_be_checked_waits_for_room_in_the_quota(edit, words):
     login = {"spec": {"imagePullSecrets": [{"name": "login"}]}}
     world = World(apiKeySecret={"name": "keys", "key": "api"}, podOverrides=login, rollout={"strategy": "Replace"})

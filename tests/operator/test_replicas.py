@@ -168,6 +168,7 @@ def test_a_spec_that_cannot_be_planned_leaves_the_running_version_alone_and_repa
 
 @pytest.mark.parametrize("fate", [ended(1, "error: no good"), LOADING])
 @pytest.mark.parametrize("nodes", [rig, two_rigs])
+@pytest.mark.slow
 def test_a_version_that_never_becomes_ready_is_rolled_back(fate, nodes):
     world = World(nodes()).settle()
     good = world.status["revision"]

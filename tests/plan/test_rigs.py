@@ -93,6 +93,7 @@ def test_drafts_are_left_out_where_their_misses_cost_more_than_they_gain():
     [("rtxpro6000", "rtx3090"), ("4xv100-32gb", "2GiB:80GB/s"), ("2xrtx3090", "rtx3090"), ("rtx3090", "rtx5090"),
      ("4xrtx3090", "rtx8000"), ("rtx5090", "t4")],
 )  # fmt: skip
+@pytest.mark.slow
 def test_a_further_card_never_makes_the_plan_worse(gpus, more):
     before = described(gpus)
     for after in described(f"{gpus},{more}"), described(f"{more},{gpus}"):
@@ -155,6 +156,7 @@ README_CARDS = {
 }
 
 
+@pytest.mark.slow
 def test_each_rig_of_the_readme_gets_its_context():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     rows = re.findall(r"^\| (.+) \| (\d+) GB \| (.+) \| `flashover serve \S+(.*)` \| ([\d,]+) \|", readme, re.M)

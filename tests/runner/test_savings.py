@@ -46,6 +46,7 @@ def test_8_bit_keys_are_the_whole_ones_rounded(saved, device):
         assert ((ours.float() - theirs).abs() <= 0.501 * theirs.abs().amax(-1, keepdim=True) / 127).all()
 
 
+@pytest.mark.slow
 def test_a_prefix_hit_copies_the_scales_of_8_bit_keys(saved, device):
     """Both engines stop at the boundary, so they round the same keys."""
     engines = [Local(saved[0], device=device, kv_cache_dtype="int8") for _ in range(2)]
@@ -58,6 +59,7 @@ def test_a_prefix_hit_copies_the_scales_of_8_bit_keys(saved, device):
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_draft_vocabulary_keeps_common_special_and_seen_tokens_and_changes_no_answer(saved, plain, device):
     short = Local(saved[0], device=device, speculative_tokens=1, draft_vocabulary=5)
     drawn, logits = drafts_after(short, prompt(30))

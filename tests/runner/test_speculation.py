@@ -250,6 +250,7 @@ def test_late_masks_change_neither_a_token_nor_its_score(plain, engine, monkeypa
         assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sequence_may_speculate_to_the_very_end_of_the_context(saved, plain):
     engine = Local(saved[0], max_model_len=64, max_num_seqs=2, speculative_tokens=7)
     hotter = Sampling(temperature=50)
@@ -259,6 +260,7 @@ def test_a_sequence_may_speculate_to_the_very_end_of_the_context(saved, plain):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_snapshots_from_either_memory_give_the_cold_answer(saved, plain, device):
     engine = Local(saved[0], device=device)
     limits = engine.runner.limits

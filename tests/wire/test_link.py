@@ -129,6 +129,7 @@ def test_a_second_claim_to_a_place_is_refused_alone(rig):
     assert eventually(leader.receive) == Progress("a", 1, 2)
 
 
+@pytest.mark.slow
 def test_another_secret_is_refused_and_both_sides_say_so(rig, caplog):
     leader = rig.leader()
     with pytest.raises(SettingsError, match="refused this node's link secret"):

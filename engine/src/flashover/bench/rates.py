@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import pairwise
 
 from flashover.bench import over_http
-from flashover.bench.results import Figure, Hardware
+from flashover.bench.results import Figure, Hardware, Speculation
 from flashover.bench.workloads import Workload
 from flashover.frontend.params import SamplingParams
 from flashover.launch.engine import Engine
@@ -17,6 +17,7 @@ from flashover.spec.config import ExpertsConfig
 from flashover.spec.errors import EngineError
 from flashover.spec.settings import Settings
 from flashover.wire.reports import Breakdown, Trace
+from flashover.wire.startup import TEXTS
 
 _RUNS = 3
 _TRACED_STEPS = 16
@@ -26,8 +27,8 @@ def measure(engine: Engine, workload: Workload, settings: Settings, hardware: Ha
     """Logits that are not finite fail their request, and so raise here."""
     census, limits = engine._frontend.census, engine.limits
     config = census.config
-    engine._report(steady=True)
     if limits.pass_seconds and workload.kind != "prefill":  # the expert cache starts with no sense of what is used
+        engine._report(steady=True)
         _arrivals(engine, _prompts(engine, workload, _RUNS), workload.answer)
     before = engine._report(steady=True).experts  # starts the counts afresh
     if workload.kind == "prefill":
@@ -69,6 +70,15 @@ def measure(engine: Engine, workload: Workload, settings: Settings, hardware: Ha
         bound, best = max(seconds, key=seconds.__getitem__), rows / sum(seconds.values())
     hit_rate = 1 - misses / choices if choices and workload.kind != "prefill" else None
     return Figure(workload, rates, best, bound, moved, used, report.peak_memory, limits, hit_rate)
+
+
+def measure_speculation(engine: Engine, workload: Workload) -> Speculation:
+    """The time runs from the first token to the last, so it includes the scheduler's finding out which depth pays."""
+    (prompt,), client = _prompts(engine, workload), engine._frontend.client
+    prompt[0], before = TEXTS.index(workload.key.removeprefix("speculate-")), client.load.drafted
+    (arrivals,) = _arrivals(engine, [prompt], workload.answer)
+    tokens, steps = workload.answer - 1, len(arrivals) - 1
+    return Speculation(tokens / (arrivals[-1] - arrivals[0]), tokens / steps, (client.load.drafted - before) / steps)
 
 
 def break_down(engine: Engine, workload: Workload) -> Breakdown:

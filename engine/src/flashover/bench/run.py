@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
-from flashover.bench import rates, reuse, speculation, waits
+from flashover.bench import rates, reuse, waits
 from flashover.bench.results import Hardware, Results
 from flashover.bench.workloads import Workload
 from flashover.checkpoint.opening import open_checkpoint
@@ -126,7 +126,7 @@ class Benchmark:
         elif workload.kind == "resume":
             results.from_host = reuse.measure_from_host(engine, workload)
         elif workload.kind == "speculate":
-            results.speculation[workload.key] = found = speculation.measure(engine, workload)
+            results.speculation[workload.key] = found = rates.measure_speculation(engine, workload)
             log.info("%s: %.0f tokens/s", workload.key, found.rate)
         elif workload.kind == "flow":
             results.flows[workload.key] = waits.measure_flow(engine, workload)

@@ -14,6 +14,7 @@ from flashover.checkpoint.config.ngram_hash import primes_from
 from flashover.ple.hashing import row_ids
 from flashover.ple.service import TableService
 from flashover.wire.ple import Exchange, Extent, FileTable, Hashing
+from tools.page_cache import forget
 
 ROW, HEADS, PAGE = 160, 16, 4096
 PROCESSES, THREADS, SECONDS = 8, 32, 2
@@ -46,9 +47,7 @@ def time_rows(path: Path, steps: int, tokens: int, step_seconds: float) -> float
     table = FileTable(0, ROW, 0, tokens, hashing, [Extent(str(path), 0, rows)])
     prompt = rng.integers(1, 200_000, steps * tokens)
     ids = row_ids(hashing, prompt)
-    with path.open("rb") as file:
-        os.fdatasync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    forget([path])
     service, exchange = TableService(table, [], lambda: None), Exchange(os.memfd_create("rows"), table)
     began = time.perf_counter()
     service.prefetch(prompt)

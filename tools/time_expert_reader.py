@@ -1,11 +1,9 @@
 """Times the process that reads experts from a checkpoint's files and lays them out for a GPU. It needs no GPU."""
 
 import argparse
-import os
 import random
 import threading
 import time
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -16,6 +14,7 @@ from flashover.offload.pinned import new_memfd
 from flashover.offload.records import RecordLayout
 from flashover.runner.expert_reader import ExpertReader
 from flashover.wire.experts import ANSWERED, ASKED, LAYER, Landing, ReaderOrder
+from tools.page_cache import forget
 
 _SINGLES, _TOGETHER = 16, 128  # experts
 
@@ -28,13 +27,6 @@ def ask(landing: Landing, layer: int, experts: list[int]) -> float:
     while landing.header[ANSWERED] != landing.header[ASKED]:
         time.sleep(5e-4)
     return time.perf_counter() - began
-
-
-def forget(files: set[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.fdatasync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main() -> None:

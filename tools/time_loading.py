@@ -23,19 +23,13 @@ from flashover.model.stage import Stage
 from flashover.plan.types import Capacity
 from flashover.weights import open_weights
 from flashover.weights.reader import THREADS, Reader
+from tools.page_cache import forget
 
 _PIECE = 4 << 20
 
 
 def weight_files(checkpoint: Checkpoint) -> list[Path]:
     return sorted(checkpoint.folder / name for name in checkpoint.inventory.files)
-
-
-def forget(paths: list[Path]) -> None:
-    for path in paths:
-        with path.open("rb") as file:
-            os.fdatasync(file.fileno())  # pages that are not yet written would stay
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def load(checkpoint: Checkpoint, device: torch.device, ranks: int) -> tuple[float, int]:

@@ -150,7 +150,8 @@ def first_fit(census: Census, rank_devices: Sequence[RankDevice], settings: Sett
     whole = replace(
         settings, max_model_len=settings.max_model_len or census.config.positions, speculative_tokens=drafts[0]
     )
-    for leaner in dict.fromkeys((whole, _without_head_copy(census, whole))):
+    untried = [] if settings.max_model_len else [whole]
+    for leaner in *untried, _without_head_copy(census, whole):
         with suppress(SettingsError):
             found = _fit(census, rank_devices, leaner, [stage.ranks for stage in plain.stages], cached=False)
             if _lacks_nothing(found.capacity, census, settings, drafts[0]):

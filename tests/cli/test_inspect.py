@@ -35,6 +35,7 @@ def test_the_table_says_what_the_checkpoint_is(folder):
         "The text model is whole",  # its tower is only a few stray tensors
     ):
         assert fact in result.stdout
+    assert "Whole" in inspect("demo").stdout
 
 
 def test_json_accounts_for_every_byte(folder):

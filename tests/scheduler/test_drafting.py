@@ -65,7 +65,7 @@ def recite(costs, prompts, answers, chance, eager=False):
         passes = 0 if all(row.distance for row in plan.rows) else plan.draft
         return costs.seconds(len(plan.rows), plan.verify, passes)
 
-    rig = Rig(32, 4000, 64, 1 << 17, 1 << 17, cost, drafts=4, lookup=True, costs=costs)
+    rig = Rig(32, 4000, 64, 1 << 17, 1 << 17, cost, drafts=4, costs=costs)
     rig.runner, rig.scheduler.audit = Reciter(answers, chance), lambda: None
     requests = [Request(id, prompt, len(own)) for id, (prompt, own) in enumerate(zip(prompts, answers, strict=True))]
     if eager:
@@ -173,7 +173,7 @@ def test_less_is_hoped_of_a_repeat_where_earlier_ones_were_short():
 @pytest.mark.parametrize("seed", range(3))
 def test_deep_rounds_change_no_answer_among_evictions_and_late_masks(costs, stages, seed):
     rng = random.Random(seed)
-    limits = {"stages": stages, "drafts": 4, "lookup": True, "costs": costs, "snapshots": 2, "host_snapshots": 20}
+    limits = {"stages": stages, "drafts": 4, "costs": costs, "snapshots": 2, "host_snapshots": 20}
     rig = Rig(2, 70, 4, 256, 32, lag=lambda seen: 9.0 * (seen > 100 and seen % 7 == 0), **limits)
     prompts = [[ECHO, *rng.choices(range(40), k=rng.randrange(5, 30))] for _ in range(6)]
     requests = [

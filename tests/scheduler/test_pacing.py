@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from flashover.plan.depth import depths
+from flashover.plan.depth import depths, most_drafts
 from flashover.wire.requests import Request
 from flashover.wire.steps import RowResult, StepResult
 from tests.scheduler.fake_runner import alone
@@ -133,7 +133,7 @@ def test_short_prompts_without_end_cannot_starve_a_long_one(pages):
 
 
 def test_depth_falls_as_load_rises():
-    deepest = {size: own[-1] for size, own in depths(64, 8192, 4, lookup=False).items()}
+    deepest = {size: max(set(own) - {most_drafts(4)}) for size, own in depths(64, 8192, 4).items()}  # of the MTP layer
     assert deepest == {1: 4, 2: 4, 3: 4, 4: 4, 6: 4, 8: 4, 12: 4, 16: 3, 24: 1, 32: 1, 48: 0, 64: 0}
     rig = Rig(40, 800, max_model_len=80, step_tokens=256, drafts=4)
     requests = [request(id, 3, 10 + 3 * id // 2) for id in range(40)]

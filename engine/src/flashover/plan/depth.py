@@ -20,7 +20,7 @@ def most_drafts(drafts: int) -> int:
     return _LOOKUP_DEPTH if drafts else 0
 
 
-def depths(slots: int, step_tokens: int, drafts: int, lookup: bool = True) -> dict[int, list[int]]:
+def depths(slots: int, step_tokens: int, drafts: int) -> dict[int, list[int]]:
     """For each size of step, the rising numbers of drafts that its rows can have.
 
     Each costs graphs, and near the best depth the rate hardly changes, so there are few.
@@ -29,7 +29,7 @@ def depths(slots: int, step_tokens: int, drafts: int, lookup: bool = True) -> di
     for size in step_sizes(slots):
         room = max(0, min(ROUND_TOKENS, step_tokens) // size - 1)
         most = min(drafts, room)
-        looked_up = min(most_drafts(drafts), room) if lookup and size <= _LOOKUP_ROWS else 0
+        looked_up = min(most_drafts(drafts), room) if size <= _LOOKUP_ROWS else 0
         found[size] = sorted({0, most // 2, most, looked_up})
     return found
 

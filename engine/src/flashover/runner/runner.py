@@ -57,8 +57,7 @@ class Runner:
             vision,
             plan.picture_tokens,
             token_operations(self.stage.config, plan.stages[0]),
-            lookup=True,
-            costs=plan.costs,
+            plan.costs,
         )
         self.answers = rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
         by_slot = self.stage.slot_state() + ([lanes.decode.last] if self.stage.drafter else [])

@@ -1,5 +1,7 @@
 """Chooses each step's depth: that which is likely to give its sequences the most tokens a second."""
 
+from collections.abc import Iterator
+
 from flashover.plan.depth import depths
 from flashover.scheduler.outlook import Outlook
 from flashover.scheduler.sequence import Sequence
@@ -10,11 +12,11 @@ from flashover.wire.steps import Limits
 class Drafting:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._depths = depths(limits.slots, limits.step_tokens, limits.drafts, limits.lookup)
+        self._depths = depths(limits.slots, limits.step_tokens, limits.drafts)
         self.steady = False  # the MTP layer makes all the drafts that it can, as the benchmark of a round needs
 
     def outlook_for(self, request: Request) -> Outlook | None:
-        return Outlook(request.prompt, self._limits.lookup) if self._limits.drafts else None
+        return Outlook(request.prompt) if self._limits.drafts else None
 
     def to_verify(self, sequences: list[Sequence]) -> int:
         if not sequences:
@@ -27,24 +29,28 @@ class Drafting:
         outlooks = [each.outlook for each in sequences if each.outlook]
         if not outlooks:
             return 0
-        costs, count, choices = self._limits.costs, len(outlooks), []
-        for depth in self._depths_of(count):
-            by_layer = depth <= self._limits.drafts
-            if self.steady:
-                choices += [(float(depth), depth, [False] * count)] * by_layer
-                continue
-            looked_up = [each.from_lookup(depth) for each in outlooks]
-            # A deep round has a mask for each draft, which a grammar that has been late would not have in time.
-            if all(looked_up) and (by_layer or all(each.punctual for each in outlooks)):
-                choices.append(((count + sum(looked_up)) / costs.seconds(count, depth, 0), depth, [True] * count))
-            if by_layer:
-                both = list(zip(looked_up, (each.from_layer(depth) for each in outlooks), strict=True))
-                rate = (count + sum(map(max, both))) / costs.seconds(count, depth, depth)
-                choices.append((rate, depth, [found > made for found, made in both]))
-        _, depth, looks = max(choices)
+        if self.steady:
+            depth = max(each for each in self._depths_of(len(outlooks)) if each <= self._limits.drafts)
+            looks = [False] * len(outlooks)
+        else:
+            _, depth, looks = max(self._choices(outlooks))
         for outlook, look in zip(outlooks, looks, strict=True):
             outlook.distance = outlook.repeats_at * look
         return depth
+
+    def _choices(self, outlooks: list[Outlook]) -> Iterator[tuple[float, int, list[bool]]]:
+        """Yield the likely tokens a second, a depth, and whose drafts would be looked up."""
+        costs, count = self._limits.costs, len(outlooks)
+        for depth in self._depths_of(count):
+            by_layer = depth <= self._limits.drafts
+            looked_up = [each.from_lookup(depth) for each in outlooks]
+            # A deep round has a mask for each draft, which a grammar that has been late would not have in time.
+            if all(looked_up) and (by_layer or all(each.punctual for each in outlooks)):
+                yield (count + sum(looked_up)) / costs.seconds(count, depth, 0), depth, [True] * count
+            if by_layer:
+                both = list(zip(looked_up, (each.from_layer(depth) for each in outlooks), strict=True))
+                rate = (count + sum(map(max, both))) / costs.seconds(count, depth, depth)
+                yield rate, depth, [found > made for found, made in both]
 
     def _depths_of(self, sequences: int) -> list[int]:
         return next(own for size, own in self._depths.items() if size >= sequences)

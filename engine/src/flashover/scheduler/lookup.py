@@ -1,5 +1,6 @@
 """Finds where a sequence repeats its own earlier tokens, as it does when it copies a file from its prompt."""
 
+from collections import deque
 from math import log
 
 _KEY, _STRIDE = 8, 4  # every fourth run of 8 tokens is indexed, so a repeat is found by its eleventh token
@@ -47,9 +48,11 @@ class Lookup:
         return float(sum((length / (length + after + place + 1)) ** exponent for place in range(count)))
 
     def _index_prompt(self) -> None:
+        """The keys are those of `_key`, made from columns of tokens, since a loop in Python would slow the steps."""
         stop = max(self._unindexed - _INDEXED_AT_ONCE, 0)
-        for end in range(self._unindexed, max(stop, _KEY - 1), -_STRIDE):
-            self._ends.setdefault(self._key(end), end)
+        if ends := range(self._unindexed, max(stop, _KEY - 1), -_STRIDE):
+            columns = (self._tokens[ends[-1] - back : ends[0] : _STRIDE][: len(ends)] for back in range(_KEY, 0, -1))
+            deque(map(self._ends.setdefault, map(hash, zip(*map(reversed, columns), strict=True)), ends), maxlen=0)
         self._unindexed = stop
 
     def _key(self, end: int) -> int:

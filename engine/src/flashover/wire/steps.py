@@ -134,5 +134,4 @@ class Limits(Struct, frozen=True):
     vision: VisionConfig | None = None  # if the tower is loaded
     picture_tokens: int = 0  # the most that it takes at once
     token_operations: float = 1.0  # that the first stage's ranks each do for a token of a prompt
-    lookup: bool = False  # drafts may also be looked up in a sequence's own tokens
     costs: StepCosts = FREE_DRAFTS

@@ -57,6 +57,7 @@ def test_a_missing_tensor_stops_only_a_start_that_would_speculate(tmp_path, miss
 
 def test_drafts_cannot_be_asked_of_a_checkpoint_without_the_layer(tmp_path):
     random_model().save_pretrained(tmp_path)
-    assert Local(tmp_path).runner.limits.drafts == 0
+    limits = [Local(tmp_path, speculative_tokens=asked).runner.limits for asked in (None, 0)]
+    assert [(each.drafts, each.depth) for each in limits] == [(0, 12), (0, 0)]
     with pytest.raises(SettingsError, match="no MTP layer"):
         Local(tmp_path, speculative_tokens=2)

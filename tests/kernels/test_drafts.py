@@ -27,7 +27,7 @@ def operands(width, dtype):
         C, 1e-6, randn(C.taps, C.channels, scale=0.5), rate, randn(C.value_heads), 1 + randn(C.value_width, scale=0.3)
     )
     state = DeltaNetState(
-        randn(3, ring_length(C.taps - 1, 4), C.channels, dtype=dtype),
+        randn(3, ring_length(C.taps - 1, 12), C.channels, dtype=dtype),
         randn(3, C.value_heads, C.key_width, C.value_width, scale=0.1),
     )
     return randn(3 * width, C.channels + C.values + 2 * C.value_heads, dtype=dtype), weights, state

@@ -42,6 +42,7 @@ def shown(*arguments):
 def test_a_rig_serves_within_its_card_and_its_host(gpus, host):
     found = described(gpus, host)
     assert found["max_model_len"] == WHOLE or (gpus == "rtx5080" and found["max_model_len"] > 65_536)
+    assert found["lookups"] == (found["max_model_len"] == WHOLE), "they take nothing from the context"
     assert all(stage["peak_memory"] <= stage["card_memory"] for stage in found["stages"])
     assert found["host_memory"] <= HOSTS[host] - 1.5 * GIB
     assert found["snapshots"]["device"] + found["snapshots"]["host"] >= 4
@@ -72,7 +73,12 @@ def test_more_memory_and_a_faster_link_raise_the_estimate():
 
 
 def test_a_card_of_16_gb_has_the_whole_context_with_8_bit_weights():
-    assert described("rtx5080", dense_dtype="int8")["max_model_len"] == WHOLE
+    found = described("rtx5080", dense_dtype="int8")
+    assert found["max_model_len"] == WHOLE and found["lookups"]
+
+
+def test_no_drafts_are_looked_up_where_speculation_is_turned_off():
+    assert not described("rtx3090", speculative_tokens=0)["lookups"]
 
 
 @pytest.mark.parametrize("gpus", ["2xa100-40gb", "4xrtx3090", "8xv100-16gb", "h100"])

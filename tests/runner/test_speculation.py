@@ -169,20 +169,24 @@ def test_verified_tokens_follow_the_models_distribution(saved, monkeypatch, bias
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-def test_answers_and_scores_are_the_same_at_every_depth_that_the_scheduler_chooses(saved, plain, device):
+@pytest.mark.parametrize("mtp", [True, False], ids=["with the MTP layer", "lookups alone"])
+def test_answers_and_scores_are_the_same_at_every_depth_that_the_scheduler_chooses(saved, plain, device, mtp, tmp_path):
     """One token is so likely that it comes in long runs, which are looked up, and which end in the middle of rounds."""
-    engine, plans, lengths = Local(saved[0], device=device, steady=False), [], set()
+    saved[1].save_pretrained(tmp_path)
+    engine, plans, lengths = Local(saved[0] if mtp else tmp_path, device=device, steady=False), [], set()
     engine.after_launch = plans.append
-    for count in 1, 2:
+    for count in (1, 2) if mtp else (2,):
         sampling = Sampling(temperature=1, logit_bias={3: 10.0}, seed=count, logprobs=0)
-        requests = [plain.request(prompt(30 + 9 * index, index), 200, sampling) for index in range(count)]
+        requests = [
+            plain.request(prompt(30 + 9 * index, index), 200 if mtp else 90, sampling) for index in range(count)
+        ]
         for found, expected in zip(engine.updates(*requests), plain.updates(*requests), strict=True):
             assert tokens_of(found) == tokens_of(expected)
             scores = [[score.logprob for update in each for score in update.scores] for each in (found, expected)]
             assert scores[0] == pytest.approx(scores[1], abs=1e-4)
             lengths |= {len(update.tokens) for update in found[:-1]}
     assert 13 in lengths and lengths & set(range(6, 13))
-    assert {(len(plan.rows), plan.verify) for plan in plans} >= {(1, 4), (1, 12), (2, 12)}
+    assert {(len(plan.rows), plan.verify) for plan in plans} >= ({(1, 4), (1, 12), (2, 12)} if mtp else {(2, 12)})
 
 
 def test_drafts_that_are_looked_up_go_on_repeating_at_their_distance(engine):

@@ -4,7 +4,6 @@ each new token from what it reads back. A page with two owners, or a wrong snaps
 import zlib
 from collections import defaultdict
 
-from flashover.plan.depth import most_drafts
 from flashover.wire.copies import EraseEntry, Fetch, Filed, ReadEntry, Restore, Save, Spill, Store
 from flashover.wire.steps import RowResult, StepResult, TokenScore
 
@@ -60,7 +59,7 @@ class FakeRunner:
         assert sum(row.count for row in plan.rows) <= limits.step_tokens
         assert len({row.count > 0 for row in plan.rows}) <= 1
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
-        assert max(plan.verify, plan.draft) <= most_drafts(limits.drafts)
+        assert max(plan.verify, plan.draft) <= limits.depth
         assert plan.draft <= limits.drafts or all(row.distance for row in plan.rows if row.sample)
         if plan.pages_held is not None:  # experts take the others
             self.pages = defaultdict(dict, {page: own for page, own in self.pages.items() if page < plan.pages_held})

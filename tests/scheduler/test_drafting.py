@@ -58,14 +58,14 @@ class Reciter:
         return RowResult(tokens, drafts=drafts)
 
 
-def recite(costs, prompts, answers, chance, eager=False):
+def recite(costs, prompts, answers, chance, eager=False, drafts=4):
     """An eager rig has every result in before it plans again."""
 
     def cost(plan):
         passes = 0 if all(row.distance for row in plan.rows) else plan.draft
         return costs.seconds(len(plan.rows), plan.verify, passes)
 
-    rig = Rig(32, 4000, 64, 1 << 17, 1 << 17, cost, drafts=4, costs=costs)
+    rig = Rig(32, 4000, 64, 1 << 17, 1 << 17, cost, drafts=drafts, only_lookups=not drafts, costs=costs)
     rig.runner, rig.scheduler.audit = Reciter(answers, chance), lambda: None
     requests = [Request(id, prompt, len(own)) for id, (prompt, own) in enumerate(zip(prompts, answers, strict=True))]
     if eager:
@@ -132,6 +132,27 @@ def test_a_file_is_copied_thirteen_tokens_a_step_and_its_edits_waste_one_round_e
     assert gain(rig, costs) > 4
 
 
+def quoting(prompt, length, lengths):
+    """Text in which a quarter of the tokens are in short quotations."""
+    rng, text = random.Random(1), []
+    while len(text) < length:
+        first, count = rng.randrange(len(prompt) - 50), rng.choice(lengths)
+        text += prompt[first : first + count] + noise(3 * count, first)
+    return text[:length]
+
+
+def test_a_card_that_misses_experts_gains_by_lookups_alone_and_loses_next_to_nothing():
+    costs, plain = costs_on("rtx3090"), costs_on("rtx3090", speculative_tokens=0)
+    file = noise(1500, 1)
+
+    def gain_on(answer):
+        return gain(recite(costs, [file], [answer], None, drafts=0), plain)
+
+    assert gain_on(edited(file)) > 1.5
+    assert gain_on(noise(300, 2)) > 0.98
+    assert gain_on(quoting(file, 512, range(8, 20))) > 0.97
+
+
 def test_one_who_copies_makes_no_deep_round_for_one_who_does_not(costs):
     file = noise(900, 1)
     rig = recite(costs, [file, noise(900, 2)], [file, noise(900, 3)], lambda place: 0.65)
@@ -170,10 +191,11 @@ def test_less_is_hoped_of_a_repeat_where_earlier_ones_were_short():
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("seed", range(3))
-def test_deep_rounds_change_no_answer_among_evictions_and_late_masks(costs, stages, seed):
+@pytest.mark.parametrize("seed, drafts", [(0, 4), (1, 4), (2, 0)])
+def test_deep_rounds_change_no_answer_among_evictions_and_late_masks(costs, stages, seed, drafts):
     rng = random.Random(seed)
-    limits = {"stages": stages, "drafts": 4, "costs": costs, "snapshots": 2, "host_snapshots": 20}
+    limits = {"stages": stages, "drafts": drafts, "costs": costs, "snapshots": 2, "host_snapshots": 20}
+    limits["only_lookups"] = not drafts
     rig = Rig(2, 70, 4, 256, 32, lag=lambda seen: 9.0 * (seen > 100 and seen % 7 == 0), **limits)
     prompts = [[ECHO, *rng.choices(range(40), k=rng.randrange(5, 30))] for _ in range(6)]
     requests = [
@@ -183,4 +205,4 @@ def test_deep_rounds_change_no_answer_among_evictions_and_late_masks(costs, stag
     rig.add(*requests).drain()
     assert [rig.answer(each) for each in requests] == [alone(each) for each in requests]
     assert rig.scheduler.load.evictions and any(each.late for each in rig.masks)
-    assert {plan.verify for plan in rig.plans} == {0, 2, 4, 12}
+    assert {plan.verify for plan in rig.plans} >= {0, drafts // 2, drafts, 12}

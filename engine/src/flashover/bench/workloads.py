@@ -55,7 +55,9 @@ class Workload:
         return 1 + ceil(limits.pages * limits.page_size / self.prompt)
 
     def fits(self, limits: Limits) -> bool:
-        if self.length > limits.max_model_len or (self.kind in DRAFTING) != (limits.drafts > 0):
+        if self.length > limits.max_model_len or (self.kind in DRAFTING) != (limits.depth > 0):
+            return False
+        if self.kind == "round" and not limits.drafts:
             return False
         if self.kind == "flow":
             return self.at_once(limits) > 0
@@ -71,6 +73,8 @@ class Workload:
         context = settings.max_model_len or census.config.positions
         if self.length > context:
             raise SettingsError(f"It needs a context of {self.length:,} tokens, and may have only {context:,}.")
+        if self.kind == "speculate" and settings.speculative_tokens != 0:
+            return [settings]  # with the drafts that `serve` would have, which may be only lookups
         if self.kind in DRAFTING:
             if not census.mtp or settings.speculative_tokens == 0:
                 raise SettingsError("It needs a checkpoint with an MTP layer, and speculation left on.")

@@ -87,8 +87,10 @@ def _given_up(census: Census, settings: Settings, found: PlanDescription) -> Ite
     drafts, step = found["speculative_tokens"], found["max_num_batched_tokens"]
     if settings.max_model_len is None and found["max_model_len"] < census.config.positions:
         yield f"{census.config.positions - found['max_model_len']:,} tokens of the model's context"
-    if settings.speculative_tokens is None and census.mtp and drafts < DEFAULT_DRAFTS:
-        yield f"{DEFAULT_DRAFTS - drafts} of {DEFAULT_DRAFTS} drafts" if drafts else "speculation"
+    if settings.speculative_tokens is None and not found["lookups"]:
+        yield "speculation"
+    elif settings.speculative_tokens is None and census.mtp and drafts < DEFAULT_DRAFTS:
+        yield f"{DEFAULT_DRAFTS - drafts} of {DEFAULT_DRAFTS} drafts" if drafts else "the MTP layer's drafts"
     if settings.max_num_batched_tokens is None and step < GOOD_STEP:
         yield f"speed in reading prompts, since a step has only {step:,} tokens"
     if settings.max_num_seqs is None and found["max_num_seqs"] == 1:
@@ -130,6 +132,8 @@ def _show(found: PlanDescription, notes: dict[str, str], console: Console) -> No
         console.print()
     table, roofline = found["ple"], found["roofline"]
     sequences = f"{found['max_num_seqs']} sequence{'s' * (found['max_num_seqs'] > 1)}"
+    by_layer = found["speculative_tokens"]
+    drafts = "drafts from the prompt only" if found["lookups"] and not by_layer else f"{by_layer} drafts a round"
     lines = {
         "Experts": _experts(found["experts"]),
         "PLE table": f"{gib(table['device'])} on cards, {gib(table['pinned'])} pinned, {gib(table['file'])} in files",
@@ -137,7 +141,7 @@ def _show(found: PlanDescription, notes: dict[str, str], console: Console) -> No
         "Host memory": f"{gib(found['host_memory'])}, with {gib(found['prefixes']['pinned'])} for prefixes",
         "Context": f"{found['context_tokens']:,} tokens in all, for up to {sequences} of up to "
         f"{found['max_model_len']:,}",
-        "Steps": f"up to {found['max_num_batched_tokens']:,} tokens, and {found['speculative_tokens']} drafts a round",
+        "Steps": f"up to {found['max_num_batched_tokens']:,} tokens, and {drafts}",
         "Roofline": f"{roofline['decode']:,.0f} tokens/s decoding one sequence, {roofline['prefill']:,.0f} reading "
         f"prompts of {PROMPT:,}. Real speeds are lower.",
         "Estimate": _estimate(found),

@@ -12,7 +12,6 @@ from flashover.kernels.batch import Batch
 from flashover.kernels.operands import AttentionState, AttentionWeights, DeltaNetState, DeltaNetWeights
 from flashover.model.loading import Loader
 from flashover.model.slices import deltanet_channels
-from flashover.plan.depth import most_drafts
 from flashover.plan.sizes import correction_width, ring_length
 from flashover.plan.types import Capacity
 from flashover.spec.shapes import layer_module
@@ -35,10 +34,10 @@ class DeltaNet:
         )
         new, slots = load.zeros, capacity.slots
         self.state = DeltaNetState(
-            ring=new(slots, ring_length(config.taps - 1, capacity.drafts), config.channels),
+            ring=new(slots, ring_length(config.taps - 1, capacity.depth), config.channels),
             memory=new(slots, config.value_heads, config.key_width, config.value_width, dtype=torch.float32),
         )
-        tried = most_drafts(capacity.drafts) + 1 if capacity.drafts else 0
+        tried = capacity.depth + 1 if capacity.depth else 0
         self.corrections = self.state.memory.new_zeros(slots, tried, config.value_heads, correction_width(config))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -66,7 +65,7 @@ class SparseAttention:
             keys=load.key_cache(tokens, config.key_heads, config.width),
             values=load.key_cache(tokens, config.key_heads, config.width),
             blocks=new(tokens // config.block, config.index_width),
-            ring=new(capacity.slots, ring_length(config.block - 1, capacity.drafts), config.index_width),
+            ring=new(capacity.slots, ring_length(config.block - 1, capacity.depth), config.index_width),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -23,7 +23,7 @@ class Ple:
         key, query, conv = (load.norm(f"{prefix}norm_{x}").view(model.streams, -1) for x in ("key", "query", "conv"))
         self.weights = PleWeights(model.epsilon, config.ngram, key, query, conv, load.taps(prefix + "conv1d"))
         self.table = load.tables[ple_table(layer)]
-        self.ring = load.zeros(capacity.slots, ring_length(config.reach, capacity.drafts), model.streams * model.hidden)
+        self.ring = load.zeros(capacity.slots, ring_length(config.reach, capacity.depth), model.streams * model.hidden)
 
     def request_rows(self, batch: Batch) -> None:
         """Called before the stage's first layer, so that fetching overlaps the layers before this one."""

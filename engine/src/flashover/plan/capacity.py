@@ -23,12 +23,16 @@ MOST_SNAPSHOTS = 4  # on the cards
 def least_capacity(
     config: ModelConfig, settings: Settings, page: int, context: int = 1, slots: int = 1, step: int = _SMALLEST_STEP
 ) -> Capacity:
-    """What the settings demand, with the given figures where they are silent. `page` is the largest stage's."""
+    """What the settings demand, with the given figures where they are silent. `page` is the largest stage's.
+
+    Settings that name no number of drafts get only lookups.
+    """
     size = page_size(config)
     length, slots = settings.max_model_len or context, settings.max_num_seqs or slots
     pages = max(ceil(length / size), (settings.kv_cache_memory_bytes or 0) // page)
     step = settings.max_num_batched_tokens or max(step, slots)
-    return Capacity(slots + 1, pages + 1, size, length, step, settings.speculative_tokens or 0)
+    drafts = settings.speculative_tokens
+    return Capacity(slots + 1, pages + 1, size, length, step, drafts or 0, only_lookups=drafts is None)
 
 
 def largest_capacity(config: ModelConfig, settings: Settings) -> Capacity:
@@ -85,7 +89,7 @@ def choose_capacity(
     length = settings.max_model_len or min(config.positions, pages * least.page_size)
     cached = _CACHED_CONTEXTS if settings.enable_prefix_caching else 0
     pages = min(pages, (slots + cached) * ceil(length / least.page_size))
-    return Capacity(slots + 1, pages + 1, least.page_size, length, step, least.drafts, snapshots)
+    return replace(least, slots=slots + 1, pages=pages + 1, max_model_len=length, step_tokens=step, snapshots=snapshots)
 
 
 def largest_page(footprints: Sequence[RankFootprint]) -> int:

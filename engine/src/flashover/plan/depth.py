@@ -1,12 +1,11 @@
 """The sizes of decode steps, and how many drafts each size can verify."""
 
-from flashover.plan.types import Capacity
-
 DEFAULT_DRAFTS = 4
 ROUND_TOKENS = 64  # past this, the experts that drafts add to a step cost more than the accepted ones save
 # Only drafts that were looked up go this deep, and only where every row of the step has them, which is rare in a crowd.
 # One more would double DeltaNet's rings, which every slot and snapshot has.
 _LOOKUP_DEPTH, _LOOKUP_ROWS = 12, 2
+LOOKUP_TOKENS = _LOOKUP_ROWS * (_LOOKUP_DEPTH + 1)
 
 
 def step_sizes(slots: int) -> list[int]:
@@ -15,12 +14,12 @@ def step_sizes(slots: int) -> list[int]:
     return [*sorted(sizes), slots]
 
 
-def most_drafts(drafts: int) -> int:
+def most_drafts(drafts: int, only_lookups: bool = False) -> int:
     """The most in any round, where the MTP layer makes up to `drafts`."""
-    return _LOOKUP_DEPTH if drafts else 0
+    return _LOOKUP_DEPTH if drafts or only_lookups else 0
 
 
-def depths(slots: int, step_tokens: int, drafts: int) -> dict[int, list[int]]:
+def depths(slots: int, step_tokens: int, drafts: int, only_lookups: bool = False) -> dict[int, list[int]]:
     """For each size of step, the rising numbers of drafts that its rows can have.
 
     Each costs graphs, and near the best depth the rate hardly changes, so there are few.
@@ -28,12 +27,14 @@ def depths(slots: int, step_tokens: int, drafts: int) -> dict[int, list[int]]:
     found = {}
     for size in step_sizes(slots):
         room = max(0, min(ROUND_TOKENS, step_tokens) // size - 1)
-        most = min(drafts, room)
-        looked_up = min(most_drafts(drafts), room) if size <= _LOOKUP_ROWS else 0
-        found[size] = sorted({0, most // 2, most, looked_up})
+        looked_up = min(most_drafts(drafts, only_lookups), room) if size <= _LOOKUP_ROWS else 0
+        if only_lookups:
+            found[size] = sorted({0, min(DEFAULT_DRAFTS, looked_up), looked_up})
+        else:
+            found[size] = sorted({0, min(drafts, room) // 2, min(drafts, room), looked_up})
     return found
 
 
-def overshoot(capacity: Capacity) -> int:
+def overshoot(depth: int) -> int:
     """How far past its end a sequence can run, in two rounds in flight and their drafts, before it is stopped."""
-    return 3 * (most_drafts(capacity.drafts) + 1) if capacity.drafts else 0
+    return 3 * (depth + 1) if depth else 0

@@ -107,6 +107,7 @@ class PlanDescription(TypedDict):
     max_num_seqs: int
     max_num_batched_tokens: int
     speculative_tokens: int
+    lookups: bool
     prefixes: PrefixBytes
     snapshots: SnapshotCounts
     vision: Vision | None
@@ -176,6 +177,7 @@ def describe(census: Census, rank_devices: Sequence[RankDevice], settings: Setti
         "max_num_seqs": capacity.slots - 1,
         "max_num_batched_tokens": capacity.step_tokens,
         "speculative_tokens": capacity.drafts,
+        "lookups": capacity.depth > 0,
         "prefixes": {
             "pinned": capacity.host_snapshots * capacity.snapshot_cells * capacity.cell_bytes,
             "file": capacity.disk_cells * capacity.cell_bytes,

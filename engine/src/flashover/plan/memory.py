@@ -7,7 +7,7 @@ from functools import cached_property
 from math import ceil
 
 from flashover.plan import sizes, tower
-from flashover.plan.depth import ROUND_TOKENS
+from flashover.plan.depth import LOOKUP_TOKENS, ROUND_TOKENS, most_drafts
 from flashover.plan.experts import SMALL_STEP, STREAMED_STEP, mean_record, staging_room
 from flashover.plan.sharding import shard
 from flashover.plan.types import Capacity, ExpertSplit
@@ -56,6 +56,12 @@ class RankFootprint:
     experts: ExpertSplit | None = None
     picture_tokens: int = 0  # as in a `Plan`
     tower_on_card: bool = False
+    only_lookups: bool = False  # as in a `Capacity`
+
+    @property
+    def depth(self) -> int:
+        """The most drafts in any round."""
+        return most_drafts(self.drafts, self.only_lookups)
 
     @property
     def last(self) -> bool:
@@ -170,11 +176,11 @@ class RankFootprint:
     @cached_property
     def slot(self) -> int:
         coordinates = 12 * self.config.positions if self.picture_tokens else 0
-        return sizes.slot_bytes(self.config, self.itemsize, self.drafts) + coordinates
+        return sizes.slot_bytes(self.config, self.itemsize, self.depth, self.drafts > 0) + coordinates
 
     @cached_property
     def snapshot(self) -> int:
-        return sizes.state_bytes(self.config, self.itemsize, self.drafts) + self.page
+        return sizes.state_bytes(self.config, self.itemsize, self.depth, self.drafts > 0) + self.page
 
     @cached_property
     def page(self) -> int:
@@ -187,8 +193,10 @@ class RankFootprint:
         experts = (self.expert_bytes - cached) * self.held
         alone = self.width == 1 and len(self.layers) == self.census.config.layers
         graphs = _GRAPHS + _GRAPHS_A_LAYER * len(self.layers) * (2 if self.drafts else 1)
-        graphs += graphs // 4 * bool(self.experts)  # for forward passes with and without the cache's kernels
-        round_logits = self.drafting * 8 * ROUND_TOKENS * self.config.vocabulary  # as computed, and as penalised
+        # For forward passes with and without the cache's kernels, or for the four shapes that lookups add.
+        graphs += graphs // 4 * bool(self.experts or self.only_lookups)
+        round_tokens = ROUND_TOKENS if self.drafts else self.only_lookups * LOOKUP_TOKENS
+        round_logits = self.last * 8 * round_tokens * self.config.vocabulary  # as computed, and as penalised
         return {
             "weights": self.dense_bytes
             + experts

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from math import ceil, inf
+from operator import ge
 from typing import Any
 
 from flashover.plan import offloading, roofline, snapshots, speed, tiers
@@ -25,6 +26,7 @@ from flashover.spec.units import gib
 
 _MORE_CARDS = 15  # how many to try adding, when nothing fits
 _LEAST_GAIN = 1.05  # that drafts must promise, where their misses make the estimate uncertain
+_LOOKUPS_COST = 1.02  # the most that a plain step may take, where lookups take the room of some experts
 _UNIFIED_EXTRA = 24 << 30  # that a card takes beyond the weights, where the rest caches the table's files
 _UNIFIED_LEFT = 12 << 30  # that it leaves to the host in any case
 _WORTH_ROWS = 1 << 30  # the least spare memory of a card that is given to a table's rows
@@ -104,14 +106,20 @@ def footprint_of(
     return RankFootprint(
         census, layers, width, dtype, rank_device.gpu, on_device, settings.speculative_tokens or 0, *savings,
         picture_tokens=picture_tokens(census, settings), tower_on_card=not rank_device.gpu,
+        only_lookups=settings.speculative_tokens is None,
     )  # fmt: skip
+
+
+def with_drafts_of(plan: Plan, settings: Settings) -> Settings:
+    """No number stands for lookups alone, since 0 turns those off too."""
+    return replace(settings, speculative_tokens=None if plan.capacity.only_lookups else plan.capacity.drafts)
 
 
 def footprints_of(
     census: Census, rank_devices: Sequence[RankDevice], settings: Settings, plan: Plan
 ) -> list[RankFootprint]:
     """Those of a finished plan, one for each stage."""
-    settings = replace(settings, speculative_tokens=plan.capacity.drafts, language_model_only=not plan.picture_tokens)
+    settings = replace(with_drafts_of(plan, settings), language_model_only=not plan.picture_tokens)
     settings = settings if plan.capacity.head_copy else _without_head_copy(census, settings)
     on_device = {layer: split.device * census.ple_tables[layer].row_bytes for layer, split in plan.tables.items()}
     return [
@@ -131,10 +139,46 @@ def token_time(census: Census, rank_devices: Sequence[RankDevice], settings: Set
 
 
 def first_fit(census: Census, rank_devices: Sequence[RankDevice], settings: Settings) -> Plan:
-    """`plan`, for machines that have their speeds, without its slow search for remedies.
+    """`plan`, for machines that have their speeds, without its slow search for remedies."""
+    found = _place_experts(census, rank_devices, settings)
+    if found.capacity.drafts or settings.speculative_tokens == 0:
+        return found
+    return _with_lookups(census, rank_devices, settings, found)
 
-    All experts stay on the cards if that costs nothing else. Otherwise the cards keep a cache of them.
-    """
+
+def _with_lookups(census: Census, rank_devices: Sequence[RankDevice], settings: Settings, plain: Plan) -> Plan:
+    """They may take the room of a few experts or sequences, but none of the context's."""
+    cached = settings.expert_device_memory is not None or any(stage.experts for stage in plain.stages)
+    tries = [replace(settings, max_model_len=plain.capacity.max_model_len)]
+    if settings.max_num_seqs is None and plain.capacity.slots > offloading.SLOTS:
+        tries.append(replace(tries[0], max_num_seqs=offloading.SLOTS - 1))
+    for own in tries:
+        with suppress(SettingsError):
+            found = _fit(census, rank_devices, own, [stage.ranks for stage in plain.stages], cached)
+            if _hardly_worse(found, plain):
+                return found
+    return plain
+
+
+def _hardly_worse(ours: Plan, theirs: Plan) -> bool:
+    """For text that repeats nothing."""
+
+    def has(plan: Plan) -> tuple[int, ...]:
+        own = plan.capacity
+        return (
+            own.step_tokens,
+            min(own.slots, offloading.SLOTS),
+            min(own.snapshots + own.host_snapshots, MOST_SNAPSHOTS),
+            any(stage.experts and stage.experts.staging for stage in plan.stages),
+            not any(table.file for table in plan.tables.values()),
+        )
+
+    fast = ours.costs.seconds(1, 0, 0) <= _LOOKUPS_COST * theirs.costs.seconds(1, 0, 0)
+    return fast and all(map(ge, has(ours), has(theirs)))
+
+
+def _place_experts(census: Census, rank_devices: Sequence[RankDevice], settings: Settings) -> Plan:
+    """All stay on the cards if that costs nothing else. Otherwise the cards keep a cache of them."""
     drafts = drafts_to_try(census, settings)
     if settings.expert_device_memory is not None:
         return _with_cache(census, rank_devices, settings, drafts)

@@ -2,7 +2,6 @@
 
 from math import ceil
 
-from flashover.plan.depth import most_drafts
 from flashover.spec.config import DeltaNetConfig, ModelConfig
 from flashover.spec.formats import RECORD_UNIT, ExpertFormats, item_size
 from flashover.spec.shapes import expert_shapes
@@ -12,12 +11,12 @@ WIDENED_AT_ONCE = 3 << 24  # 8-bit weights that a large product holds in the act
 PAGE_BUFFER = 32 << 20  # bytes through which pages pass between the card and the host
 
 
-def ring_length(reach: int, drafts: int = 0) -> int:
-    """A ring holds the `reach` values before a token, the token's own and those of its drafts.
+def ring_length(reach: int, depth: int = 0) -> int:
+    """A ring holds the `reach` values before a token, the token's own and those of its `depth` drafts.
 
     One kernel can therefore read and write it, and a rejected draft overwrites nothing that is still needed.
     """
-    return 1 << (reach + most_drafts(drafts)).bit_length()
+    return 1 << (reach + depth).bit_length()
 
 
 def correction_width(config: DeltaNetConfig) -> int:
@@ -102,15 +101,15 @@ def memory_bytes(config: ModelConfig) -> int:
     return config.mixers.count("deltanet") * config.deltanet.values * config.deltanet.key_width * 4
 
 
-def state_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
+def state_bytes(config: ModelConfig, itemsize: int, depth: int, mtp: bool) -> int:
     """All that a sequence keeps outside its pages, and that its tokens alone cannot give back."""
     delta, attention = config.deltanet, config.attention
     rings = (
-        config.mixers.count("deltanet") * ring_length(delta.taps - 1, drafts) * delta.channels
-        + config.mixers.count("attention") * ring_length(attention.block - 1, drafts) * attention.index_width
-        + len(config.ple.layers) * ring_length(config.ple.reach, drafts) * config.streams * config.hidden
+        config.mixers.count("deltanet") * ring_length(delta.taps - 1, depth) * delta.channels
+        + config.mixers.count("attention") * ring_length(attention.block - 1, depth) * attention.index_width
+        + len(config.ple.layers) * ring_length(config.ple.reach, depth) * config.streams * config.hidden
     )
-    last_streams = 4 * config.streams * config.hidden if drafts else 0
+    last_streams = 4 * config.streams * config.hidden if mtp else 0
     return memory_bytes(config) + rings * itemsize + last_streams
 
 
@@ -119,12 +118,12 @@ def cell_bytes(snapshot: int, page: int, cells: int) -> int:
     return ceil(max(page, snapshot / cells) / 64) * 64
 
 
-def slot_bytes(config: ModelConfig, itemsize: int, drafts: int) -> int:
+def slot_bytes(config: ModelConfig, itemsize: int, depth: int, mtp: bool) -> int:
     history = 4 * config.positions
     sampling = 32 * config.vocabulary  # the tokens seen, their biases and masks, and both lanes' float32 logits
     heads = config.mixers.count("deltanet") * config.deltanet.value_heads
-    corrections = 4 * (most_drafts(drafts) + 1) * heads * correction_width(config.deltanet) if drafts else 0
-    return state_bytes(config, itemsize, drafts) + history + sampling + corrections
+    corrections = 4 * (depth + 1) * heads * correction_width(config.deltanet) if depth else 0
+    return state_bytes(config, itemsize, depth, mtp) + history + sampling + corrections
 
 
 def workspace_bytes(config: ModelConfig, tokens: int, dtype: str) -> int:

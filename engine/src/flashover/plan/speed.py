@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from flashover.plan import exchanges, experts, roofline, sizes
 from flashover.plan.memory import RankFootprint
-from flashover.plan.types import FREE_DRAFTS, Capacity, RankDevice, StepCosts
+from flashover.plan.types import Capacity, RankDevice, StepCosts
 
 # Tokens a round for 0 to 7 drafts, as InferenceX published them for sampled coding. The last is not theirs.
 TOKENS_A_ROUND = (1.0, 1.65, 2.06, 2.32, 2.47, 2.59, 2.66, 2.7)
@@ -47,13 +47,11 @@ def token_time(footprints: Sequence[RankFootprint], cards: Sequence[RankDevice],
 
 def step_costs(footprints: Sequence[RankFootprint], cards: Sequence[RankDevice], capacity: Capacity) -> StepCosts:
     """`footprints` and `cards` have one entry for each stage."""
-    if not capacity.drafts:
-        return FREE_DRAFTS
     time, config = token_time(footprints, cards, capacity), footprints[0].census.config.experts
     stages = [(replace(own, drafts=0), card.bandwidth) for own, card in zip(footprints, cards, strict=True)]
     dense = sum(own.dense_bytes / bandwidth for own, bandwidth in stages)
     state = sum(2 * sizes.memory_bytes(own.config) / bandwidth for own, bandwidth in stages)
-    draft = roofline.draft_bytes(footprints[-1], 0) / cards[-1].bandwidth
+    draft = roofline.draft_bytes(footprints[-1], 0) / cards[-1].bandwidth if capacity.drafts else 0.0
     return StepCosts(
         fixed=dense / _ROOFLINE_SHARE + time.exchanges,
         sequence=state / _ROOFLINE_SHARE,

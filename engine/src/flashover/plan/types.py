@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from flashover.plan.depth import most_drafts
+
 
 @dataclass(frozen=True)
 class RankDevice:
@@ -37,6 +39,12 @@ class Capacity:
     disk_cells: int = 0
     cell_bytes: int = 0
     head_copy: bool = True  # drafts read a copy of the output head in 8 bits, if that has more
+    only_lookups: bool = False  # drafts are looked up, although no MTP layer makes any
+
+    @property
+    def depth(self) -> int:
+        """The most drafts in any round."""
+        return most_drafts(self.drafts, self.only_lookups)
 
 
 @dataclass(frozen=True)

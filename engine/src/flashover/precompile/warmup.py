@@ -43,7 +43,8 @@ def compile_ahead(census: Census, architecture: str, settings: Settings, progres
         if reason := why_not_shard(census.config, width):
             raise SettingsError(f"A stage cannot span {width} cards: {reason}. Choose another --tensor-parallel-size.")
     cache, census = CompileCache(settings.cache_dir), distinct_layers(census)
-    capacity = largest_capacity(census.config, replace(settings, speculative_tokens=drafts_to_try(census, settings)[0]))
+    drafts = drafts_to_try(census, settings)[0] or settings.speculative_tokens
+    capacity = largest_capacity(census.config, replace(settings, speculative_tokens=drafts))
     cached_capacity = replace(capacity, step_tokens=settings.max_num_batched_tokens or LARGEST_CACHED_STEP)
     kernels, sm = compiling_kernels(architecture, census, cache, settings), card_for(architecture).sm
     dtype = choose_dtype(census, RankDevice(True, 0, 0, 0, architecture, bfloat16=not 0 < sm < 80), settings)
@@ -54,6 +55,9 @@ def compile_ahead(census: Census, architecture: str, settings: Settings, progres
         rehearse(census, kernels, dtype, width, capacity, in_files, settings)
         if not in_files:  # the card is not known here, and so neither is whether it holds all the experts
             rehearse(census, kernels, dtype, width, cached_capacity, in_files, settings, cached=True)
+        if settings.speculative_tokens is None:  # nor whether it has room for any drafts. Without, rings are shorter
+            plain = replace(cached_capacity, drafts=0, only_lookups=False)
+            rehearse(census, kernels, dtype, width, plain, in_files, settings, cached=True)
         rehearse_sums(architecture, census.config.hidden, dtype, width)
     progress(f"Compiling for {architecture}", len(runs), len(runs))
     return cache

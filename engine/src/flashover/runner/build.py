@@ -139,6 +139,7 @@ def _open_prefixes(
         settings.kv_cache_dtype,
         [(stage.first_layer, stage.layer_count, len(stage.ranks), stage.dtype) for stage in plan.stages],
         (capacity.drafts, capacity.page_size, capacity.snapshot_cells, capacity.cell_bytes),
+        *["lookups"] * capacity.only_lookups,  # their rings are longer
     )
     digest = blake2b(repr(identity).encode(), digest_size=16).hexdigest()
     files = PrefixFiles(
@@ -166,10 +167,11 @@ def _warm_up(runner: Runner, progress: Progress) -> float:
 def _describe(runner: Runner) -> list[str]:
     limits = runner.limits
     disk = f", and {gib(limits.disk_cells * limits.cell_bytes)} on disk" * bool(limits.disk_cells)
+    by_layer = f"up to {limits.drafts} drafts a round, and more from the prompt"
     return [
         f"{device_name(runner.device)} in {runner.dtype}: up to {limits.slots} sequences of "
         f"{limits.max_model_len:,} tokens, sharing keys for {limits.pages * limits.page_size:,}",
-        f"Speculation: {f'up to {limits.drafts} drafts a round, and more from the prompt' if limits.drafts else 'off'}",
+        f"Speculation: {by_layer if limits.drafts else 'drafts from the prompt only' if limits.depth else 'off'}",
         f"Prefix reuse: {limits.snapshots} snapshot{'s' * (limits.snapshots != 1)} on the device, "
         f"{gib(limits.host_snapshots * limits.snapshot_cells * limits.cell_bytes)} in host memory{disk}",
     ]

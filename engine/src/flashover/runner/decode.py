@@ -17,7 +17,7 @@ from torch import Tensor
 from flashover.kernels.batch import Batch
 from flashover.kernels.graphs import Graphs, Work
 from flashover.model.stage import Stage
-from flashover.plan.depth import depths, most_drafts
+from flashover.plan.depth import depths
 from flashover.plan.types import Capacity
 from flashover.runner.sampler import Sampler
 from flashover.runner.slots import Slots, upload
@@ -36,7 +36,7 @@ class DecodeLane:
 
     def __init__(self, stage: Stage, slots: Slots, sampler: Sampler, capacity: Capacity) -> None:
         self._stage, self._slots, self._sampler, self._most = stage, slots, sampler, capacity.drafts
-        self._depths = depths(capacity.slots - 1, capacity.step_tokens, capacity.drafts)
+        self._depths = depths(capacity.slots - 1, capacity.step_tokens, capacity.drafts, capacity.only_lookups)
         self.graphs = Graphs()
         self.agreeing: Callable[[Batch, Tensor], Tensor] = _leading  # the benchmark may impose other counts
         config, integers = stage.config, slots.lengths.new_zeros
@@ -55,7 +55,7 @@ class DecodeLane:
             2, capacity.slots if stage.drafter else 0, *self.streams.shape[1:]
         )
         self._drafted = integers(capacity.slots)
-        self._places = torch.arange(most_drafts(self._most) + 1, device=slots.device)
+        self._places = torch.arange(capacity.depth + 1, device=slots.device)
 
     def works(self) -> Iterator[tuple[Work, *tuple[int, ...]]]:
         """Everything that a step can ask for, with its shape, the largest first."""
@@ -66,7 +66,10 @@ class DecodeLane:
             if self._stage.last:
                 yield self._sample, size, width
             if width == self._depths[size][-1] + 1 > 1:
-                yield self._draft if self._stage.last else self._settle, size
+                if not self._stage.last:
+                    yield self._settle, size
+                elif self._stage.drafter is not None:
+                    yield self._draft, size
 
     def settle(self, rows: Sequence[Row]) -> None:
         """On a stage before the last, act on what the last one accepted."""
@@ -146,7 +149,7 @@ class DecodeLane:
     def _sample(self, size: int, width: int) -> None:
         stage, rows, streams = self._stage, self._rows[:size], self.streams[: size * width]
         logits, tokens = self._logits[: size * width], self._tokens[: size * width]
-        if stage.drafter is None:
+        if stage.drafter is None and width == 1:
             positions = self._slots.lengths.index_select(0, rows)
             self._slots.append(
                 rows, positions, tokens.copy_(stage.kernels.sample(logits, rows, positions, self._sampler.state))
@@ -161,9 +164,10 @@ class DecodeLane:
             accepted = self._accept(batch, logits, tokens.view(size, width))
             stage.keep(rows, accepted + 1)
         self._slots.append(batch.slots, batch.positions, tokens)
-        stage.drafter.remember(streams, batch)
         last = accepted + torch.arange(0, size * width, width, device=rows.device)
-        self.note_last(rows, streams[last])
+        if stage.drafter is not None:
+            stage.drafter.remember(streams, batch)
+            self.note_last(rows, streams[last])
         self._slots.advance(rows, batch.positions[last])
 
     def _accept(self, batch: Batch, logits: Tensor, tokens: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 from flashover.kernels.graphs import Work
 from flashover.model.stage import Stage
 from flashover.offload.pinned import finish_work
-from flashover.plan.depth import most_drafts
 from flashover.plan.types import Capacity
 from flashover.runner.decode import DecodeLane
 from flashover.runner.lending import Lending
@@ -22,9 +21,9 @@ Progress = Callable[[str, int, int], None]
 
 class Lanes:
     def __init__(self, stage: Stage, capacity: Capacity, device: torch.device, pictures: bool = False) -> None:
-        self.stage, self._capacity = stage, capacity
+        self.stage, self.capacity = stage, capacity
         self.slots = Slots(stage.config, capacity, device, stage.kernels, pictures)
-        self.sampler = Sampler(capacity.slots, most_drafts(capacity.drafts), stage.config.vocabulary, device)
+        self.sampler = Sampler(capacity.slots, capacity.depth, stage.config.vocabulary, device)
         self.decode = DecodeLane(stage, self.slots, self.sampler, capacity)
         self.prefill = PrefillLane(stage, self.slots, self.sampler, self.decode, capacity)
         cache = stage.expert_cache
@@ -38,8 +37,8 @@ class Lanes:
 
         Return the seconds for a token of the largest step, which include any compiling that only it needed.
         """
-        longest = self._capacity.max_model_len
-        largest = min(self._capacity.step_tokens, (self._capacity.slots - 1) * longest)
+        longest = self.capacity.max_model_len
+        largest = min(self.capacity.step_tokens, (self.capacity.slots - 1) * longest)
         counts = sorted({min(1 << power, largest) for power in range(largest.bit_length() + 1)})
         for done, count in enumerate(counts):
             progress("Compiling kernels", done, len(counts))

@@ -58,6 +58,7 @@ class Runner:
             plan.picture_tokens,
             token_operations(self.stage.config, plan.stages[0]),
             plan.costs,
+            capacity.only_lookups,
         )
         self.answers = rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
         by_slot = self.stage.slot_state() + ([lanes.decode.last] if self.stage.drafter else [])

@@ -32,7 +32,7 @@ class Slots:
         self._page_size, self._place = capacity.page_size, kernels.place_tokens
         self._rotary = rotary_of(config.attention, device)
         self.lengths = torch.zeros(capacity.slots, dtype=torch.int32, device=device)
-        self._overshoot, self._spare_page = overshoot(capacity), capacity.pages - 1
+        self._overshoot, self._spare_page = overshoot(capacity.depth), capacity.pages - 1
         self.reach = capacity.max_model_len + self._overshoot  # no position is this far
         self.history = self.lengths.new_zeros(capacity.slots, self.reach + 1)
         self.page_table = self.lengths.new_full(

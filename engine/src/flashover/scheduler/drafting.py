@@ -8,15 +8,18 @@ from flashover.scheduler.sequence import Sequence
 from flashover.wire.requests import Request
 from flashover.wire.steps import Limits
 
+# Where lookups are the only drafts, each failure is a loss against plain decoding, so a round must promise this gain.
+_LEAST_GAIN = 1.15
+
 
 class Drafting:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._depths = depths(limits.slots, limits.step_tokens, limits.drafts)
+        self._depths = depths(limits.slots, limits.step_tokens, limits.drafts, limits.only_lookups)
         self.steady = False  # the MTP layer makes all the drafts that it can, as the benchmark of a round needs
 
     def outlook_for(self, request: Request) -> Outlook | None:
-        return Outlook(request.prompt) if self._limits.drafts else None
+        return Outlook(request.prompt) if self._limits.depth else None
 
     def to_verify(self, sequences: list[Sequence]) -> int:
         if not sequences:
@@ -46,7 +49,8 @@ class Drafting:
             looked_up = [each.from_lookup(depth) for each in outlooks]
             # A deep round has a mask for each draft, which a grammar that has been late would not have in time.
             if all(looked_up) and (by_layer or all(each.punctual for each in outlooks)):
-                yield (count + sum(looked_up)) / costs.seconds(count, depth, 0), depth, [True] * count
+                rate = (count + sum(looked_up)) / costs.seconds(count, depth, 0)
+                yield rate if self._limits.drafts else rate / _LEAST_GAIN, depth, [True] * count
             if by_layer:
                 both = list(zip(looked_up, (each.from_layer(depth) for each in outlooks), strict=True))
                 rate = (count + sum(map(max, both))) / costs.seconds(count, depth, depth)

@@ -233,7 +233,7 @@ class Residents:
         """
         drafts = self._limits.drafts
         ahead = sequence.unsure + max(sequence.drafted, drafts) + drafts
-        reach = min(sequence.known + ahead, sequence.longest + bool(drafts))
+        reach = min(sequence.known + ahead, sequence.longest + bool(self._limits.depth))
         return -(-reach // self._limits.page_size)
 
 

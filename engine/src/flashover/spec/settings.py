@@ -114,7 +114,7 @@ class Settings:
         None, Bytes(0), "Pinned memory for experts that leave a card, on each node. The rest stay in files."
     )
     speculative_tokens: int | None = _setting(
-        None, Whole(0, MOST_DRAFTS), "The MTP layer's most drafts a round. 0 turns speculation off."
+        None, Whole(0, MOST_DRAFTS), "The MTP layer's most drafts a round. 0 turns speculation off, lookups too."
     )
     enable_prefix_caching: bool = _setting(True, Switch(), "Reuse the work on a prompt's beginning.")
     snapshot_host_memory: int | None = _setting(None, Bytes(0), "Host memory for prefix reuse, on each node.")

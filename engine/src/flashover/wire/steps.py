@@ -6,6 +6,7 @@ live on the device, so the scheduler can plan a step before it has the result of
 
 from msgspec import Struct
 
+from flashover.plan.depth import most_drafts
 from flashover.plan.types import FREE_DRAFTS, StepCosts
 from flashover.spec.vision import VisionConfig
 from flashover.wire.copies import Copy, FileOrder
@@ -135,3 +136,9 @@ class Limits(Struct, frozen=True):
     picture_tokens: int = 0  # the most that it takes at once
     token_operations: float = 1.0  # that the first stage's ranks each do for a token of a prompt
     costs: StepCosts = FREE_DRAFTS
+    only_lookups: bool = False  # as in a `Capacity`
+
+    @property
+    def depth(self) -> int:
+        """The most drafts in any round."""
+        return most_drafts(self.drafts, self.only_lookups)

@@ -148,7 +148,7 @@ class Fitter:
         self, rank_devices: Sequence[RankDevice], settings: Settings, plan: Plan, total: int
     ) -> tuple[Settings, list[int]]:
         """Return settings that hold the engine to the plan's host memory, and each pod's part of the total."""
-        census, held = self._census, replace(settings, speculative_tokens=plan.capacity.drafts)
+        census, held = self._census, planner.with_drafts_of(plan, settings)
         footprints = planner.footprints_of(census, rank_devices, settings, plan)
         saved = [
             plan.capacity.host_snapshots * size

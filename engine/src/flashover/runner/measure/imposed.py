@@ -67,7 +67,7 @@ class Imposer:
         self._least_text = 0 if imposed.texts else len(TEXTS)
         if imposed.acceptance or imposed.texts:
             lanes.decode.agreeing = self._agreeing
-        if imposed.texts and stage.drafter:
+        if imposed.texts and stage.last and lanes.capacity.depth:
             self._prompt_lengths, self._admit = torch.zeros_like(lanes.slots.lengths), lanes.sampler.admit
             lanes.sampler.admit = self._admit_with_length  # type: ignore[method-assign]
             stage.kernels = replace(stage.kernels, sample=partial(self._sample, stage.kernels.sample))

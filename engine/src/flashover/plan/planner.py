@@ -170,6 +170,7 @@ def _hardly_worse(ours: Plan, theirs: Plan) -> bool:
             min(own.slots, offloading.SLOTS),
             min(own.snapshots + own.host_snapshots, MOST_SNAPSHOTS),
             any(stage.experts and stage.experts.staging for stage in plan.stages),
+            not any(stage.experts and stage.experts.in_files for stage in plan.stages),
             not any(table.file for table in plan.tables.values()),
         )
 

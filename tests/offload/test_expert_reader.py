@@ -1,9 +1,11 @@
 """The records that the reader makes for a GPU, against those that loading makes. Neither needs a GPU."""
 
+import shutil
+
 import pytest
 import torch
 
-from flashover.checkpoint.opening import open_checkpoint
+from flashover.checkpoint.opening import DEMO, open_checkpoint
 from flashover.kernels.gpu.planes import arrange_blocks, shuffle_of
 from flashover.kernels.gpu.unpack import arrange_experts
 from flashover.offload.pinned import new_memfd
@@ -55,6 +57,20 @@ def test_the_reader_makes_the_records_that_loading_does(tmp_path):
             layout.write(expected[place % 2, 1:], name, arranged)
             reader._convert(place, 1, name)
         assert expected.any() and torch.equal(landed, expected)
+
+
+def test_a_file_that_is_replaced_while_serving_gives_the_old_records(tmp_path):
+    checkpoint, shared, size = open_checkpoint(shutil.copytree(DEMO, tmp_path / "demo")), new_memfd("landing"), 1 << 17
+    reader = ExpertReader(
+        ReaderOrder(checkpoint.location, checkpoint.raw_config, "float32", False, [0], 0, 1, size, shared, None)
+    )
+    landed, file = torch.from_numpy(Landing(shared, 1, size).records), checkpoint.folder / "model.safetensors"
+    reader._convert(0, 0, "down_proj")
+    expected = landed.clone()
+    file.write_bytes(bytes(file.rename(tmp_path / "old").stat().st_size))
+    landed.zero_()
+    reader._convert(0, 0, "down_proj")
+    assert expected.any() and torch.equal(landed, expected)
 
 
 @pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])

@@ -240,14 +240,17 @@ def test_the_triton_kernels_take_synthetic_experts_from_files():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-@pytest.mark.parametrize("fault", ["killed", "stopped", "truncated"])
+@pytest.mark.parametrize("fault", ["killed", "stopped", "truncated", "overwritten"])
 def test_a_reader_that_fails_gives_an_error_and_no_token(tmp_path, monkeypatch, device, fault):
     monkeypatch.setattr(ExpertFiles, "patience", 0.5)
     random_model().save_pretrained(tmp_path)
     driver = Driver(tmp_path, **planned(tmp_path, ExpertSplit(0, 0, in_files=True), device=device))
     reader = driver.runner.stage.expert_cache.store.files._reader
+    file = tmp_path / "model.safetensors"
     if fault == "truncated":
-        os.truncate(tmp_path / "model.safetensors", 100)
+        os.truncate(file, 100)
+    elif fault == "overwritten":
+        file.write_bytes(bytes(file.stat().st_size))
     else:
         reader.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
     driver.admit(0, [1, 2, 3])
@@ -255,8 +258,12 @@ def test_a_reader_that_fails_gives_an_error_and_no_token(tmp_path, monkeypatch, 
         "killed": (EngineError, "The expert reader ended"),
         "stopped": (EngineError, "No expert came from the files"),
         "truncated": (CheckpointError, "was truncated"),
+        "overwritten": (CheckpointError, "was written to"),
     }[fault]
     with pytest.raises(error, match=words):
         result = driver.step({0: 3})[0]
         assert result.failed and not result.tokens  # a card cannot raise, so there the next step does
         driver.step({0: 1})
+    if fault != "stopped":
+        with pytest.raises(error, match=words):
+            driver.runner.stage.expert_cache.store.files.watch()

@@ -31,6 +31,16 @@ def test_every_row_is_found(table, announce):
     assert MappedRows(table, []).read(ids, announce).tobytes() == ROWS[ids].tobytes()
 
 
+def test_a_file_may_be_moved_while_it_is_read_but_not_written_to(table, tmp_path):
+    rows, ids = MappedRows(table, []), np.arange(20, 420)
+    moved = (tmp_path / "b").rename(tmp_path / "moved")
+    assert rows.read(ids).tobytes() == ROWS[ids].tobytes()
+    moved.write_bytes(bytes(moved.stat().st_size))
+    os.utime(moved, (0, 0))  # the clock may not have ticked since the first write
+    with pytest.raises(CheckpointError, match="/b was written to"):
+        rows.read(ids)
+
+
 def test_a_short_or_missing_file_is_named(table):
     os.truncate(table.extents[1].path, 5000)
     with pytest.raises(CheckpointError, match="/b was truncated"):

@@ -7,7 +7,10 @@ import sys
 import tempfile
 import time
 import weakref
+from concurrent.futures import Future
 from contextlib import suppress
+from threading import Thread
+from typing import IO, NoReturn
 
 import msgspec
 import torch
@@ -16,7 +19,7 @@ from torch import Tensor
 from flashover.checkpoint.opening import Checkpoint
 from flashover.offload.pinned import HostMemory, new_memfd
 from flashover.offload.records import place_of
-from flashover.spec.errors import EngineError, SettingsError
+from flashover.spec.errors import EngineError, FlashoverError, SettingsError
 from flashover.spec.formats import RECORD_UNIT
 from flashover.spec.units import gib
 from flashover.wire.experts import ANSWERED, ASKED, LAYER, PULSE, STOPPED, Landing, ReaderOrder
@@ -45,6 +48,8 @@ class ExpertFiles:
         self.health = torch.ones(1, device=origin.device)  # NaN once a wait has given up
         self._reader: subprocess.Popen[bytes] | None = None
         self._scratch: int | None = None
+        self._ending, header = Future[FlashoverError](), self.landing.header
+        self._ending.add_done_callback(lambda _: header.put(STOPPED, 1))
 
     @property
     def pulse(self) -> int:
@@ -73,6 +78,7 @@ class ExpertFiles:
             pass_fds=[self._shared, *filter(None, [self._scratch])],
         )
         weakref.finalize(self, _end, reader)
+        Thread(target=_hear_last_words, args=(reader.stdout, self._ending), name="reader", daemon=True).start()
         assert reader.stdin is not None
         reader.stdin.write(msgspec.json.encode(order) + b"\n")
         reader.stdin.flush()
@@ -93,16 +99,18 @@ class ExpertFiles:
 
     def check(self) -> None:
         """Raise what stopped the reader, if anything has. A device cannot raise, and computes NaN from then on."""
-        if (reader := self._reader) and reader.stdout and reader.poll() is not None:
-            self.landing.header[STOPPED] = 1
-            if last_words := reader.stdout.read():
-                raise msgspec.json.decode(last_words, type=Failure).error()
-            raise EngineError("The expert reader ended. Unless it was killed, the host ran out of memory.")
-        if self.landing.header[STOPPED]:
+        stopped = self.landing.header[STOPPED]  # read first, since an ending sets it too
+        if self._ending.done():
+            raise self._ending.result()
+        if stopped:
             raise EngineError(
                 f"No expert came from the files for about {self.patience:g} seconds. Check the storage that holds the "
                 "checkpoint, or raise --expert-host-memory."
             )
+
+    def watch(self) -> NoReturn:
+        """Raise as soon as the reader ends, so that an idle server does not go on passing for healthy."""
+        raise self._ending.result()
 
     def fetch(self, layer: int, wanted: Tensor) -> None:
         """Do on the host what `await_records` does on the device."""
@@ -130,6 +138,13 @@ class ExpertFiles:
         file = tempfile.TemporaryFile(prefix="flashover-experts-")  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file.fileno()
+
+
+def _hear_last_words(output: IO[bytes], ending: Future[FlashoverError]) -> None:
+    error: FlashoverError = EngineError("The expert reader ended. Unless it was killed, the host ran out of memory.")
+    with suppress(ValueError, msgspec.DecodeError):  # the rank has closed the pipe, or the reader said nothing
+        error = msgspec.json.decode(output.read(), type=Failure).error()
+    ending.set_result(error)
 
 
 def _end(reader: subprocess.Popen[bytes]) -> None:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from flashover.checkpoint.files import unreadable
+from flashover.checkpoint.held import HeldFile
 from flashover.spec.errors import CheckpointError
 from flashover.wire.ple import FileTable
 
@@ -25,11 +26,14 @@ class MappedRows:
         needed = {extent.path: 0 for extent in extents}
         for extent in extents:
             needed[extent.path] = max(needed[extent.path], extent.start + extent.rows * self.row_bytes)
-        self._paths, self._sizes = list(needed), list(needed.values())
-        self._maps = [_map(path, size, unnamed) for path, size in needed.items()]
+        self._held = [HeldFile(Path(path)) if path else None for path in needed]
+        self._maps = [
+            _map(path, size, held.descriptor if held else unnamed[0])
+            for (path, size), held in zip(needed.items(), self._held, strict=True)
+        ]
         counts = np.array([extent.rows for extent in extents])
         self._ends = table.first_row + counts.cumsum()
-        self._files = np.array([self._paths.index(extent.path) for extent in extents])
+        self._files = np.array([list(needed).index(extent.path) for extent in extents])
         # Where row 0 would lie in each extent's file, if the extent reached back that far.
         self._origins = np.array([extent.start for extent in extents]) - (self._ends - counts) * self.row_bytes
 
@@ -38,7 +42,7 @@ class MappedRows:
         firsts = [np.ndarray(1, f"V{self.row_bytes}", each) for each in self._maps]
         addresses = np.array([first.ctypes.data for first in firsts])
         self._bases = addresses - addresses.min()
-        span = int((self._bases + self._sizes).max()) - self.row_bytes + 1
+        span = int((self._bases + list(needed.values())).max()) - self.row_bytes + 1
         self._span = np.lib.stride_tricks.as_strided(firsts[addresses.argmin()], (span,), (1,), writeable=False)
 
     def read(self, ids: Ids, announce: bool = False) -> NDArray[np.void]:
@@ -46,8 +50,8 @@ class MappedRows:
         extents = self._ends.searchsorted(ids, "right")
         files, places = self._files[extents], self._origins[extents] + ids * self.row_bytes
         for file in set(files.tolist()):
-            if self._maps[file].size() < self._sizes[file]:  # a read past the end would be a SIGBUS
-                raise _truncated(self._paths[file])
+            if held := self._held[file]:
+                held.check()  # first, since a read past the end would be a SIGBUS
         if announce:
             for file, place in zip(files.tolist(), places.tolist(), strict=True):
                 within = place % mmap.PAGESIZE
@@ -76,17 +80,12 @@ def disk_reads() -> int:
     return usage.ru_inblock + usage.ru_majflt
 
 
-def _map(path: str, size: int, unnamed: Sequence[int]) -> mmap.mmap:
+def _map(path: str, size: int, descriptor: int) -> mmap.mmap:
     try:
-        with open(path or os.dup(unnamed[0]), "rb") as file:
-            if os.fstat(file.fileno()).st_size < size:
-                raise _truncated(path)
-            mapping = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
+        if os.fstat(descriptor).st_size < size:
+            raise CheckpointError(f"{path} was truncated before the PLE table was read from it. Download it again.")
+        mapping = mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
     except OSError as error:
         raise unreadable(Path(path), error) from None
     mapping.madvise(mmap.MADV_RANDOM)  # or each row of 160 bytes would bring 128 KiB with it
     return mapping
-
-
-def _truncated(path: str) -> CheckpointError:
-    return CheckpointError(f"{path} was truncated while the PLE table was being read from it. Download it again.")

@@ -14,6 +14,7 @@ from typing import NoReturn
 import msgspec
 import torch
 
+from flashover.checkpoint.held import HeldFile
 from flashover.checkpoint.opening import reopen_checkpoint
 from flashover.kernels.twins import experts as twin
 from flashover.offload.records import PROJECTIONS, Arrange, RecordLayout
@@ -36,6 +37,8 @@ class ExpertReader:
     def __init__(self, order: ReaderOrder) -> None:
         self._order, self._dtype = order, getattr(torch, order.dtype)
         self._checkpoint = reopen_checkpoint(order.location, order.raw_config)
+        folder, inventory = self._checkpoint.folder, self._checkpoint.inventory
+        self._held = {name: HeldFile(folder / name) for name in inventory.files} if folder and inventory else None
         self._landing = Landing(order.shared, order.experts, order.record)
         self._records = torch.from_numpy(self._landing.records)
         self._arrange: Arrange = twin.arrange_experts
@@ -74,7 +77,7 @@ class ExpertReader:
     def _source(self) -> WeightSource:
         """A source serves one thread."""
         if not hasattr(self._own, "source"):
-            self._own.source = open_weights(self._checkpoint, torch.device("cpu"))
+            self._own.source = open_weights(self._checkpoint, torch.device("cpu"), self._held)
         return self._own.source
 
     def _convert(self, layer: int, at: int, projection: Projection) -> None:

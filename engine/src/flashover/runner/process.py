@@ -64,6 +64,7 @@ def run(folder: Path, card: int = 0) -> NoReturn:
         jobs.expert_use = runner.hits.read
     if (cache := runner.stage.expert_cache) and (files := cache.store.files):
         jobs.outside_work = lambda: files.pulse
+        Thread(target=files.watch, name="watch", daemon=True).start()
     jobs.finish()
     scheduler.send(Ready(runner.limits, built.summary, rank, built.warm, built.entries))
     if (

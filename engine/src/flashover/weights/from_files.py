@@ -15,7 +15,7 @@ from flashover.spec.errors import CheckpointError
 from flashover.spec.shapes import EMBEDDING, HASH_CONSTANTS, HEAD, ple_embedding, ple_table
 from flashover.weights.hash_bounds import check_hash_bounds
 from flashover.weights.packed import Packed, table_values
-from flashover.weights.reader import Bundle, Reader
+from flashover.weights.reader import Bundle, Held, Reader
 from flashover.weights.repack import repack
 from flashover.weights.source import ExpertRun, Piece, Projection, check_table_memory, cut
 from flashover.weights.stepped import Stepped
@@ -25,8 +25,10 @@ _SLAB = 1 << 24  # values unpacked at a time; the whole head would need several 
 
 
 class FileWeights:
-    def __init__(self, folder: Path, inventory: Inventory, config: ModelConfig, device: torch.device) -> None:
-        self.device, self._inventory, self._reader = device, inventory, Reader(folder, device)
+    def __init__(
+        self, folder: Path, inventory: Inventory, config: ModelConfig, device: torch.device, held: Held = None
+    ) -> None:
+        self.device, self._inventory, self._reader = device, inventory, Reader(folder, device, held)
         self._expected: OrderedDict[Piece | ExpertRun, list[Bundle]] = OrderedDict()
         self._ahead: Iterator[Tensor] = iter(())  # a stack for each bundle of those
         self._early: dict[Piece | ExpertRun, list[Tensor]] = {}  # what was expected before what was asked for

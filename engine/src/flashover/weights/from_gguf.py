@@ -11,13 +11,16 @@ from flashover.spec.config import ModelConfig
 from flashover.spec.dense import Form, split_name
 from flashover.spec.vision import TOWER
 from flashover.weights.from_files import FileWeights
+from flashover.weights.reader import Held
 from flashover.weights.source import ExpertRun, Piece, cut
 from flashover.weights.stepped import Stepped
 
 
 class GgufWeights(FileWeights):
-    def __init__(self, folder: Path, inventory: Inventory, config: ModelConfig, device: torch.device) -> None:
-        super().__init__(folder, inventory, config, device)
+    def __init__(
+        self, folder: Path, inventory: Inventory, config: ModelConfig, device: torch.device, held: Held = None
+    ) -> None:
+        super().__init__(folder, inventory, config, device, held)
         # The file has the first value head of every key head, then every second one, and so on.
         net, hidden = config.deltanet, config.hidden
         heads = torch.arange(net.value_heads, device=device).view(-1, net.key_heads).T.flatten()

@@ -7,8 +7,9 @@ the checkpoint's pages do not count as this process's memory.
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from flashover.checkpoint.files import unreadable
+from flashover.checkpoint.held import HeldFile
 from flashover.checkpoint.safetensors import Stored
 from flashover.spec.errors import CheckpointError
 from flashover.weights.window import Columns
@@ -40,6 +42,7 @@ _SHORT = 64 << 10  # bytes; threads that share shorter reads spend their time pa
 _HINT = 128 << 10  # bytes; Linux cuts a hint to its read-ahead, which is this by default
 
 Bundle = Sequence[Stored]  # tensors of one shape and type, which are read into one stack
+Held = Mapping[str, HeldFile] | None  # by name. Without them, a file is opened for each read
 _Span = tuple[Stored, int, int, int]  # a tensor, position in its bytes, position in memory, length
 _Part = tuple[Bundle, int, int, int]  # the same for a bundle
 
@@ -54,8 +57,8 @@ class _Load:
 
 
 class Reader:
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self._folder, self._device = folder, device
+    def __init__(self, folder: Path, device: torch.device, held: Held = None) -> None:
+        self._folder, self._device, self._held = folder, device, held
         # Two pools, so that what the caller waits for does not queue behind what is read ahead.
         self._now, self._ahead = (ThreadPoolExecutor(THREADS, "flashover-read") for _ in range(2))
         self._spare: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()  # staging, and the end of its last copy
@@ -131,15 +134,23 @@ class Reader:
         for name, in_file in itertools.groupby(spans, key=lambda span: span[0].file):
             path = self._folder / name
             try:
-                file = os.open(path, os.O_RDONLY)
-                try:
+                with self._open(name) as file:
                     for span in in_file:
                         if not _read_span(file, span, memory):
                             raise CheckpointError(f"{path} was truncated while it was loading. Download it again.")
-                finally:
-                    os.close(file)
             except OSError as error:
                 raise unreadable(path, error) from None
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[int]:
+        if self._held is None:
+            with open(self._folder / name, "rb", buffering=0) as file:
+                yield file.fileno()
+            return
+        try:
+            yield self._held[name].descriptor
+        finally:  # after the read, so that no byte of a changed file is used
+            self._held[name].check()
 
 
 def _read_span(file: int, span: _Span, memory: memoryview) -> bool:

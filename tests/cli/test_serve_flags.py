@@ -36,7 +36,7 @@ def test_the_parallel_flags_reach_the_settings(parse):
 
 
 @pytest.mark.parametrize(
-    "text, size", [("6Gi", 6 << 30), ("1.5GiB", 3 << 29), ("6 GB", 6 * 10**9), ("2M", 2 << 20), ("17", 17), ("0", 0)]
+    "text, size", [("6Gi", 6 << 30), ("1.5GiB", 3 << 29), ("6 GB", 6 * 10**9), ("2M", 2 << 20), ("17B", 17), ("0", 0)]
 )
 def test_sizes(parse, text, size):
     assert parse("--ple-host-memory", text)[0].ple_host_memory == size

@@ -196,7 +196,7 @@ def test_the_changes_that_a_refusal_offers_do_fit():
         ("h100", {"form": "fp8"} | ON_CARDS, "1 more h100, or with a checkpoint whose experts are NVFP4"),
         ("8GiB:400GB/s", {}, "1 more 8gib:400gb/s, or with --dense-dtype int8"),
         ("rtx3090", {"expert_device_memory": 20 * GIB}, "would fit with no --expert-device-memory"),
-        ("rtx3090", {"host": 30 * GIB, "expert_host_memory": 40 * GIB}, "more than node 0 has room for. Lower it"),
+        ("rtx3090", {"host": 30 * GIB, "expert_host_memory": 40 * GIB}, "has 23.67 GiB to spare. Lower it"),
         ("h100", {"gpu_memory_utilization": 0.1}, "would fit with no --gpu-memory-utilization"),
         ("h100", {"max_model_len": 262_145}, "the model has 262,144 positions"),
         ("h100", {"kv_cache_memory_bytes": 1000}, "Raise it to 1,757,184"),

@@ -51,6 +51,38 @@ def test_a_rig_serves_within_its_card_and_its_host(gpus, host):
     assert (found["ple"]["file"] == 0) == (host == 128), "experts are pinned before the table"
 
 
+@pytest.mark.parametrize("gpus", ["2xrtx3090", "h100"])
+def test_prefixes_come_before_the_pinned_experts_that_need_not_leave_a_card(gpus):
+    found = described(gpus, 64)
+    assert found["snapshots"]["host"] >= 16 and found["experts"]["file"] == 0
+
+
+def test_room_is_not_kept_for_a_table_that_is_then_left_in_its_files():
+    for host in range(108, 120, 3):
+        devices, settings = expected_devices(read_cards("rtx5090"), host * GIB), Settings(speculative_tokens=0)
+        found = describe(CENSUS, devices, settings, plan(CENSUS, devices, settings))
+        assert found["ple"]["file"] == 0 or found["experts"]["pinned"] == found["experts"]["total"]
+
+
+def test_the_text_says_when_few_conversations_are_kept_and_what_more_would_cost():
+    text = shown("--gpus", "rtx3090", "--host-memory", "60Gi")
+    assert re.search(r"Prefixes +only \d snapshots fit.* 3Gi gives -\d+% in the estimate.*\+2\d snapshots", text)
+    assert "Prefixes" not in shown("--gpus", "rtx3090")
+
+
+def test_a_refusal_names_the_room_that_there_is_for_pinned_experts():
+    with pytest.raises(SettingsError) as refusal:
+        described("rtx3090", 64, expert_host_memory=1024 * GIB)
+    room = float(re.search(r"([\d.]+) GiB to spare", str(refusal.value))[1])
+    assert described("rtx3090", 64, expert_host_memory=int(room * GIB))["experts"]["pinned"] > 53 * GIB
+
+
+@pytest.mark.parametrize("flag, size", [("--expert-host-memory", "32"), ("--expert-device-memory", "7000")])
+def test_a_size_that_lost_its_unit_is_not_taken_for_bytes(flag, size):
+    result = CliRunner().invoke(app, ["plan", "synthetic:nvfp4", "--gpus", "rtx3090", flag, size])
+    assert result.exit_code == 2 and f"{size}Gi or {size}Mi" in result.output
+
+
 def test_experts_give_way_to_host_memory_that_a_flag_asks_for():
     found = described("rtx4090", 64, ple_host_memory=8 * GIB, snapshot_host_memory=2 * GIB)
     assert found["ple"]["pinned"] > 7.9 * GIB and found["snapshots"]["host"] > 15 and found["host_memory"] < HOSTS[64]

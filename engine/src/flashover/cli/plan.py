@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from flashover.checkpoint.opening import read_census
 from flashover.cli import options
-from flashover.plan import choosing, planner
+from flashover.plan import choosing, planner, snapshots
 from flashover.plan.depth import DEFAULT_DRAFTS
 from flashover.plan.description import (
     PROMPT,
@@ -32,6 +33,7 @@ from flashover.spec.naming import as_flag
 from flashover.spec.settings import Settings
 from flashover.spec.units import gib
 
+_FOR_PREFIXES = 3  # GiB that are offered where few snapshots fit
 _BAR = 64  # characters
 _LOOKS = {
     "weights": ("W", "blue"),
@@ -78,7 +80,13 @@ def plan(
     if found["experts"]["least_device"] < found["experts"]["total"]:
         for title, name in ("8-bit dense", "dense_dtype"), ("8-bit keys", "kv_cache_dtype"):
             eight_bits: dict[str, Any] = {name: "int8"}
-            notes[title] = _gain(name, found, describe_with(replace(settings, **eight_bits)))
+            notes[title] = _gain(f"{as_flag(name)} int8", found, describe_with(replace(settings, **eight_bits)))
+        held = _snapshots(found)
+        if settings.enable_prefix_caching and settings.snapshot_host_memory is None and held < snapshots.FEW:
+            notes["Prefixes"] = f"only {held} snapshots fit, so conversations that take turns may be read again"
+            with suppress(SettingsError):
+                roomy = describe_with(replace(settings, snapshot_host_memory=_FOR_PREFIXES << 30))
+                notes["Prefixes"] += ". " + _gain(f"--snapshot-host-memory {_FOR_PREFIXES}Gi", found, roomy)
     _show(found, notes, Console(markup=False, highlight=False, soft_wrap=True))
 
 
@@ -97,11 +105,15 @@ def _given_up(census: Census, settings: Settings, found: PlanDescription) -> Ite
         yield "answering several requests at once"
     if picture_tokens(census, settings) and not found["vision"]:
         yield "images and video"
-    if settings.enable_prefix_caching and not found["snapshots"]["device"] + found["snapshots"]["host"]:
+    if settings.enable_prefix_caching and not _snapshots(found):
         yield "prefix reuse"
 
 
-def _gain(name: str, before: PlanDescription, after: PlanDescription) -> str:
+def _snapshots(found: PlanDescription) -> int:
+    return found["snapshots"]["device"] + found["snapshots"]["host"]
+
+
+def _gain(flag: str, before: PlanDescription, after: PlanDescription) -> str:
     """Keys take no room until a context is long, so they gain only then."""
     changes = {
         "{:+.0%} in the estimate of decoding": after["estimate"]["decode"] / before["estimate"]["decode"] - 1,
@@ -110,9 +122,10 @@ def _gain(name: str, before: PlanDescription, after: PlanDescription) -> str:
             after["experts"]["least_device"] - before["experts"]["least_device"]
         )
         / 2**30,
+        "{:+} snapshots": _snapshots(after) - _snapshots(before) if _snapshots(before) < snapshots.FEW else 0,
     }
     gains = ", ".join(text.format(change) for text, change in changes.items() if abs(change) >= 0.05)
-    return f"{as_flag(name)} int8 gives {gains}" if gains else ""
+    return f"{flag} gives {gains}" if gains else ""
 
 
 def _show(found: PlanDescription, notes: dict[str, str], console: Console) -> None:

@@ -98,9 +98,10 @@ def give_homes(
 ) -> Plan:
     """Pin twice the experts that may have to leave a card, so that the cache can choose the least used of them.
 
-    A node that cannot pin even those leaves the rest in the files.
+    Only the first half comes before prefixes. A node that cannot pin even that leaves the rest in the files.
     """
     stages, census = list(plan.stages), footprints[0].census
+    set_aside = snapshots.set_aside(plan, footprints, rank_devices, settings)
     for node, snapshot in snapshots.node_bytes(plan, footprints, rank_devices).items():
         own = {
             index: (footprint, footprint.experts)
@@ -118,8 +119,9 @@ def give_homes(
             tables = tiers.table_bytes(census, rank_devices, plan, node, settings)
             if settings.ple_host_memory is not None:  # what a flag gives to others comes first
                 room, tables = room - tables, 0
-            room = max(0, room - snapshots.before_experts(snapshot, settings))
-            allowed = min(2 * needed, room - tables if room - tables >= needed else room)
+            least = min(needed, max(0, room - snapshots.before_experts(snapshot, settings)))
+            spare = room - set_aside[node]
+            allowed = max(least, min(2 * needed, spare - tables if spare - tables >= needed else spare))
         else:
             allowed = min(asked, sum(rows[index] * each.held for index, (each, _) in own.items()))
         for index, (each, split) in own.items():
@@ -131,14 +133,12 @@ def give_homes(
                 stages[index], experts=replace(split, pinned=pinned, in_files=pinned < leave[index])
             )
         plan = replace(plan, stages=tuple(stages))
-        taken, free = (
-            tiers.host_besides_tables(census, rank_devices, plan, node),
-            tiers.free_on_node(rank_devices, node),
-        )
-        if asked and taken > free:
+        if asked and tiers.host_besides_tables(census, rank_devices, plan, node) > tiers.free_on_node(
+            rank_devices, node
+        ):
             error = SettingsError(
-                f"{setting('expert_host_memory')} is {gib(asked)}, which is {gib(taken - free)} more than node {node} "
-                "has room for. Lower it, or leave it out."
+                f"{setting('expert_host_memory')} is {gib(asked)}, and node {node} has {gib(room)} to spare. "
+                "Lower it, or leave it out."
             )
             raise blame(node if rank_devices[-1].node else None, error)
     return plan

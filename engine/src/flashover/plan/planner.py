@@ -277,7 +277,7 @@ def _fit(
             footprints = streaming
         return finish(*_place_tower(footprints, budgets, settings, step))
     found = finish(*offloading.borrowing_capacity(footprints, budgets, settings, step, 0))
-    if settings.enable_prefix_caching and found.capacity.host_snapshots < MOST_SNAPSHOTS:
+    if settings.enable_prefix_caching and found.capacity.host_snapshots < snapshots.FEW:
         return finish(*offloading.borrowing_capacity(footprints, budgets, settings, step, MOST_SNAPSHOTS))
     return found
 

@@ -14,6 +14,7 @@ from flashover.spec.units import gib
 
 # These count in snapshots. With the published model, the keys of 4,400 tokens take as much as one.
 _LEAST_FOR_DISK = 2  # since whatever is written or read passes through the host
+FEW = 12  # below this, conversations that take turns lose theirs, since a turn makes two or three
 _BEFORE_TABLES = 24  # what is worth more than the tables' rows: a history of 64K, and eight snapshots
 _USUAL = 32  # beside the pages below, unless the user gives the memory
 _MOST_ASKED = 8192

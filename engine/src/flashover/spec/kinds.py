@@ -13,6 +13,7 @@ from flashover.spec.errors import SettingsError
 
 _SIZE = re.compile(r"([0-9]{1,19})\s*b?|([0-9]{1,19}(?:\.[0-9]+)?)\s*([kmgt])(i?b?)", re.IGNORECASE | re.ASCII)
 _LARGEST = 2**63 - 1
+_FEWEST_BARE_BYTES = 10_000  # a smaller size without a unit was meant in GiB or MiB
 
 BETWEEN_WORDS = "\0"  # joins the words of a flag that takes several. No word of a command line can hold it
 
@@ -86,10 +87,12 @@ class Bytes(Whole):
     metavar = "SIZE"
 
     def parse(self, text: str) -> int:
-        return parse_size(text)
+        if 0 < (size := parse_size(text)) < _FEWEST_BARE_BYTES and text.strip().isdigit():
+            raise SettingsError(f"{size} without a unit would be {size} bytes. Write it like {size}Gi or {size}Mi.")
+        return size
 
     def settle(self, value: Any) -> int | None:
-        return super().settle(parse_size(value) if isinstance(value, str) else value)
+        return super().settle(self.parse(value) if isinstance(value, str) else value)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 from flashover.checkpoint.opening import open_checkpoint
 from flashover.kernels.compile_cache import CompileCache
 from flashover.plan.capacity import largest_capacity
+from flashover.plan.depth import depths
 from flashover.precompile import warmup
 from flashover.precompile.stand_ins import META
 from flashover.precompile.targets import compiling_kernels
@@ -113,6 +114,10 @@ def surprise(architecture, folder, dtype, formats, drafts, savings=""):
         longest = limits.page_size * int((limits.max_model_len // limits.page_size) ** rng.random())
         lanes.prefill.run(rows, streams_of(lanes, 0), longest)
         lanes.stage.logits(streams_of(lanes, 100)[rng.randrange(36) :][: min(tokens, 64)])  # as in scoring a prompt
+    for size, own in depths(4, limits.step_tokens, int(drafts)).items():  # drafts beside a prompt
+        for depth in own[1:]:
+            rows = [*(Row(slot, 1 + depth) for slot in range(min(size, 3))), Row(3, rng.randrange(1, 999))]
+            lanes.prefill.run(rows, streams_of(lanes, 0), limits.max_model_len, verifying=len(rows) - 1)
     with HostTensors() as on_host:
         for work, *shape in lanes.works():
             work(*shape)

@@ -189,6 +189,29 @@ def test_answers_and_scores_are_the_same_at_every_depth_that_the_scheduler_choos
     assert {(len(plan.rows), plan.verify) for plan in plans} >= ({(1, 4), (1, 12), (2, 12)} if mtp else {(2, 12)})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mtp", [True, False], ids=["with the MTP layer", "lookups alone"])
+def test_drafts_are_verified_beside_a_prompt(saved, plain, device, mtp, tmp_path, monkeypatch):
+    """The last prompt is scored, and draws its first token beside a round. Five streams are padded to six."""
+    saved[1].save_pretrained(tmp_path)
+    monkeypatch.setattr(Pace, "budget", lambda *_: 48)
+    limits = {"max_num_seqs": 7, "max_num_batched_tokens": 48, "enable_prefix_caching": False}
+    engine = Local(saved[0] if mtp else tmp_path, mtp, device=device, **limits)
+    sampling, plans = HOT if mtp else Sampling(logit_bias={3: 30.0}, logprobs=0), []
+    starts = [prompt(3 + index, index) for index in range(5)] if mtp else [[3] * 12]
+    requests = [plain.request(each, 30 if mtp else 80, sampling) for each in starts]
+    requests.append(plain.request(prompt(200 if mtp else 300, 9), 3, HOT, score_prompt=True))
+    engine.after_launch = plans.append
+    for found, expected in zip(engine.updates(*requests), plain.updates(*requests), strict=True):
+        assert tokens_of(found) == tokens_of(expected)
+        scores = [[x.logprob for own in each for x in own.prompt_scores + own.scores] for each in (found, expected)]
+        assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    beside = [plan for plan in plans if plan.round and plan.reading]
+    assert (len(starts), 4 if mtp else 12) in {(len(plan.round), plan.verify) for plan in beside}
+    assert beside[-1].rows[-1].sample and engine.scheduler.load.accepted > 20
+
+
 def test_drafts_that_are_looked_up_go_on_repeating_at_their_distance(engine):
     slots = engine.runner.lanes.slots
     for slot in 0, 1:

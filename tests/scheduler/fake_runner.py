@@ -139,22 +139,22 @@ class FakeRunner:
             self.cells |= dict.fromkeys(place, value)
 
     def _run(self, plan, row, slot, late):
-        size, start, end = self.limits.page_size, slot.length, slot.length + row.count - plan.verify
+        verify = plan.verify * (row in plan.round)
+        size, start, end = self.limits.page_size, slot.length, slot.length + row.count - verify
         assert start + (not slot.late) <= end <= len(slot.tokens) and slot.late == (row.count == 0)
         assert len(slot.pages) <= -(-self.limits.max_model_len // size)
         assert row.sample == (end == len(slot.tokens))
         assert (row.drawn, row.kept) == slot.untold, "the first stage would run the wrong token"
-        assert len(slot.drafts) >= plan.verify and (not plan.verify or end - start == 1)
+        assert len(slot.drafts) >= verify and (not verify or end - start == 1)
         self.computed += end - start
 
         def page(position):
             """Whatever runs past the pages goes to a spare one."""
             return self.pages[slot.pages[position // size] if position < len(slot.pages) * size else -1]
 
-        run = slot.tokens[:end] + slot.drafts[: plan.verify]
-        for position in range(
-            start, len(run) + max(min(plan.draft, self.limits.drafts) - 1, 0)
-        ):  # drafting writes ahead
+        run = slot.tokens[:end] + slot.drafts[:verify]
+        ahead = row.sample * max(min(plan.draft, self.limits.drafts) - 1, 0)  # drafting writes there
+        for position in range(start, len(run) + ahead):
             page(position)[position % size] = run[position] if position < len(run) else 0
         history = [page(position)[position % size] for position in range(len(run))]
         first = end - 1
@@ -175,7 +175,7 @@ class FakeRunner:
             guess = (next_token(ahead) + (zlib.adler32(bytes(ahead)) % 4 == 0)) % VOCABULARY
             slot.drafts.append(ahead[-row.distance] if row.distance else guess)
         if self.limits.stages > 1:
-            slot.untold = [] if late else tokens[-1:] + slot.drafts, len(tokens) if plan.verify else 0
+            slot.untold = [] if late else tokens[-1:] + slot.drafts, len(tokens) if verify else 0
         if row.sample and (slot.broken or POISON in history[:end]):
             return RowResult(failed=True)
         return RowResult(tokens, [], known_scores, drafts=slot.drafts)

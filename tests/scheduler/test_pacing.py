@@ -16,7 +16,8 @@ class Instant:
     jobs = ()
 
     def execute(self, plan):
-        return StepResult(plan.step, [RowResult([1] * row.sample, drafts=[2] * plan.draft) for row in plan.rows])
+        rows = [RowResult([100 + plan.step] * row.sample, drafts=[2] * plan.draft) for row in plan.rows]
+        return StepResult(plan.step, rows)
 
 
 def large(**more):
@@ -27,15 +28,18 @@ def large(**more):
 
 
 @pytest.mark.parametrize(
-    "decode, fixed, rate",
-    [pytest.param(0.006, 0.025, 21_000, id="a fast card"), pytest.param(0.02, 0.025, 3_000, id="slow cards")],
+    "decode, fixed, rate, drafts",
+    [
+        pytest.param(0.006, 0.025, 21_000, 0, id="a fast card"),
+        pytest.param(0.006, 0.025, 21_000, 4, id="with drafts"),
+        pytest.param(0.02, 0.025, 3_000, 0, id="slow cards"),
+    ],
 )
-def test_streams_keep_moving_while_long_prompts_are_read(decode, fixed, rate):
+def test_streams_keep_moving_while_long_prompts_are_read(decode, fixed, rate, drafts):
     def cost(plan):
-        tokens = tokens_of(plan)
-        return decode if tokens == len(plan.rows) else fixed + tokens / rate
+        return (fixed + tokens_of(plan) / rate if plan.reading else decode) + 0.001 * plan.draft
 
-    rig = large(cost=cost).add(request(0, 100, 5000))
+    rig = large(cost=cost, drafts=drafts).add(request(0, 100, 5000))
     for _ in range(20):
         rig.step()
     began = rig.now
@@ -43,11 +47,20 @@ def test_streams_keep_moving_while_long_prompts_are_read(decode, fixed, rate):
     assert max(later - sooner for times in rig.times.values() for sooner, later in pairwise(times)) < 0.15
     lone = 4 * 8 * (fixed + 8192 / rate)
     assert lone / (max(times[0] for times in rig.times.values()) - began) > 0.7
+    assert {plan.verify for plan in rig.plans[20:] if plan.reading} == {drafts}
+
+
+def test_drafts_leave_prompts_half_of_a_small_step():
+    rig = Rig(3, 99, max_model_len=99, step_tokens=10, drafts=4)
+    requests = [request(0, 3, 60), request(1, 3, 60), request(2, 40, 5)]
+    rig.add(*requests).drain()
+    assert [rig.answer(each) for each in requests] == [alone(each) for each in requests]
+    assert rig.table().count("0:3* 1:3* 2:4") >= 8
 
 
 @pytest.mark.parametrize("drafts", [0, 4])
 def test_prompts_keep_two_thirds_of_the_time_on_cards_that_decode_slowly(drafts):
-    rig = large(cost=lambda plan: 0.1 + (not plan.verify) * tokens_of(plan) / 3000, drafts=drafts)
+    rig = large(cost=lambda plan: 0.1 + sum(row.count for row in plan.rows[len(plan.round) :]) / 3000, drafts=drafts)
     rig.add(request(0, 100, 5000))
     for _ in range(40):
         rig.step()
@@ -139,7 +152,7 @@ def test_depth_falls_as_load_rises():
     requests = [request(id, 3, 10 + 3 * id // 2) for id in range(40)]
     rig.add(*requests).drain()
     assert [rig.answer(each) for each in requests] == [alone(each) for each in requests]
-    assert {plan.verify for plan in rig.plans if len(plan.rows) > 32} == {0}
+    assert {plan.verify for plan in rig.plans if len(plan.rows) - plan.reading > 32} == {0}
     assert {plan.verify for plan in rig.plans if len(plan.rows) <= 8} == {4}
 
 

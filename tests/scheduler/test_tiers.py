@@ -126,9 +126,7 @@ def test_an_evicted_sequence_is_not_computed_again(scored, drafts, stages):
     rig.add(*requests).drain()
     assert [rig.answer(each) for each in requests] == [alone(each) for each in requests]
     assert rig.scheduler.load.parked == rig.scheduler.load.evictions > 0 < rig.scheduler.load.fetched_tokens
-    assert (
-        sum(row.count - plan.verify for plan in rig.plans for row in plan.rows) <= 3 * 45 - rig.scheduler.load.accepted
-    )
+    assert rig.runner.computed <= 3 * 45 - rig.scheduler.load.accepted
 
 
 @pytest.mark.parametrize("host, left", [(300, True), (8, False)], ids=["with room on the host", "without"])

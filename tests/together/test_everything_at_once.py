@@ -53,15 +53,29 @@ def traffic(rng, count, reference):
 # the cores for four more processes, half of them are in files instead.
 RECORD = 3 * 64 * 32 * 4
 
+NOTE_ROUNDS = """
+    from flashover.scheduler.scheduler import Scheduler
+    record = Scheduler.record
+    def note(self, result):
+        flight = self._in_flight[0]
+        with open({file!r}, "a") as file:
+            for (sequence, _), row in zip(flight.owners, result.rows):
+                if flight.prompt_tokens and sequence in flight.drafts:
+                    print("all" if len(row.tokens) > flight.drafts[sequence] else "fewer", file=file)
+        return record(self, result)
+    Scheduler.record = note
+"""
+
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_every_answer_is_that_of_the_request_alone(folder, device, tmp_path):
+def test_every_answer_is_that_of_the_request_alone(folder, device, tmp_path, in_children):
+    in_children(NOTE_ROUNDS.format(file=str(noted := tmp_path / "beside prompts")), "scheduler")
     rng, events = random.Random(0), SimpleQueue()
     reference = Local(folder, speculative_tokens=0, enable_prefix_caching=False)
     wishes, answers, cached, cancelled = list(traffic(rng, 20, reference)), {}, {}, set()
     page = 64 * 2 * (2 * 32 + 8) * 4  # the last stage's: two attention layers, each with one key head on a rank
     tiers = {"expert_device_memory": 3 * RECORD, "expert_host_memory": (32 if device == "cpu" else 16) * RECORD}
-    tiers["prefix_cache_dir"] = tmp_path
+    tiers["prefix_cache_dir"] = tmp_path / "prefixes"
     with Engine(folder, device=device, kv_cache_memory_bytes=PAGES * page, **LAYOUT, **TIGHT, **tiers) as engine:
         assert (engine._leader.status.plan["experts"]["file"] > 0) == (device != "cpu")
         assert engine.limits.pages == PAGES
@@ -90,6 +104,7 @@ def test_every_answer_is_that_of_the_request_alone(folder, device, tmp_path):
     assert load.pages_used == 0 < load.pages_cached <= PAGES
     assert min(load.cached_tokens, load.accepted, load.drafted - load.accepted, len(cancelled)) > 0
     assert min(load.parked, load.fetched_tokens, load.loaded_tokens) > 0, load
+    assert set(noted.read_text().split()) == {"all", "fewer"}, "of the drafts that were verified beside prompts stood"
     ends = [prompt + answer for prompt, *_, answer in wishes if len(answer) > 2]
     assert any(wishes[id][0][:count] in (end, end[:-1]) for id, count in cached.items() for end in ends)
     for id, (*_, expected) in enumerate(wishes):

@@ -1,6 +1,7 @@
 """The tokens of one step, as kernels see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -23,6 +24,15 @@ class Batch:
     page_size: int
     longest: int  # no position reaches this
     on_card: bool = False  # every expert is known to be on the card, so none is looked for
+    round: "Batch | None" = None  # its first rows by themselves, if they have drafts and the others have none
+
+    @cached_property
+    def without_round(self) -> "Batch":
+        """Those rows are in the spare slot instead, where they change no sequence's state."""
+        assert self.round is not None
+        slots = self.slots.clone()
+        slots[: len(self.round.slots)].fill_(self.spare)
+        return replace(self, slots=slots, round=None)
 
     @property
     def spare(self) -> int:

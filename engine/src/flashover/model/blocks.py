@@ -45,6 +45,10 @@ class DeltaNet:
         projected = kernels.linear(x, self.project)
         if batch.verifying:
             mixed = kernels.try_deltanet(projected, self.weights, self.state, self.corrections, batch)
+        elif batch.round:
+            mixed = kernels.deltanet(projected, self.weights, self.state, batch.without_round)
+            tried = projected[: len(batch.round.slots)]
+            mixed[: len(tried)] = kernels.try_deltanet(tried, self.weights, self.state, self.corrections, batch.round)
         else:
             mixed = kernels.deltanet(projected, self.weights, self.state, batch)
         return kernels.linear_parts(mixed, self.output)

@@ -83,15 +83,25 @@ class DecodeLane:
 
     def forward(self, slots: list[int], width: int, on_card: bool = False) -> Tensor:
         """Return the rows' logits, or their streams on a stage before the last. Those that arrive go in `streams`."""
-        self._shape = self._choose(slots), width
-        self.graphs.run(self._forward, *self._shape, on_card)
+        size = self._choose(slots)
+        self._passed = slots, size, width
+        self.graphs.run(self._forward, size, width, on_card)
         return (self._logits if self._stage.last else self.streams)[: len(slots) * width]
 
+    def take_over(self, slots: list[int], streams: Tensor) -> Tensor:
+        """In place of `forward`, for rows whose streams the prefill lane has taken through the last layer."""
+        size, width = self._choose(slots), len(streams) // len(slots)
+        self._passed = slots, size, width
+        self.streams[: len(streams)] = streams
+        self._stage.logits(self.streams[: size * width], self._logits[: size * width])
+        return self._logits[: len(streams)]
+
     def sample(self) -> Tensor:
-        """Return the new tokens of the forward pass's rows, [rows or more, width]."""
-        size, width = self._shape
+        """Return the new tokens of the forward pass's rows, [rows, width]."""
+        slots, size, width = self._passed
         self.graphs.run(self._sample, size, width)
-        return self._tokens[: size * width].view(size, width)
+        self._sampler.keep_late(slots, self._logits[::width])
+        return self._tokens[: len(slots) * width].view(-1, width)
 
     def redraw(self, slots: list[int]) -> tuple[Tensor, Tensor]:
         """Replace the tokens that stood in while masks were late. Return the new ones, [rows, 1], and their logits."""

@@ -15,16 +15,17 @@ class PendingStep:
     def __init__(self, plan: StepPlan, alternatives: list[int | None]) -> None:
         self._plan, self._alternatives = plan, alternatives
         self.known: list[list[Scores]] = [[] for _ in plan.rows]  # each row's scores of given tokens
-        self._tokens = self._drafts = torch.empty(0, 1)  # these and the scores cover the rows that sample, in order
-        self._scores: Scores | None = None
+        self._tokens: list[Tensor] = []  # these, the scores and the drafts cover the rows that sample, in order
+        self._scores: list[Scores] = []
+        self._drafts = torch.empty(0, 1)
         self._done: torch.cuda.Event | None = None
 
     def add_tokens(self, tokens: Tensor, logits: Tensor) -> None:
-        """`tokens` is [rows, width]. A negative one ends its row, and -1 fails it."""
+        """`tokens` is [rows, width], for the next rows that sample. A negative one ends its row, and -1 fails it."""
         pairs = zip(self._plan.rows, self._alternatives, strict=True)
         if wanted := [count for row, count in pairs if row.sample and count is not None]:
-            self._scores = Scores.of(logits, tokens.flatten(), max(wanted))
-        self._tokens = _to_host(tokens)
+            self._scores.append(Scores.of(logits, tokens.flatten(), max(wanted)))
+        self._tokens.append(_to_host(tokens))
 
     def add_drafts(self, drafts: Tensor) -> None:
         self._drafts = _to_host(drafts)
@@ -38,8 +39,8 @@ class PendingStep:
         """Wait for the device. Any thread may call this."""
         if self._done is not None:
             self._done.synchronize()
-        tokens, drafts = iter(self._tokens.tolist()), iter(self._drafts.tolist())
-        scores, rows = iter(self._scores.read() if self._scores else ()), []
+        tokens, drafts = (row for part in self._tokens for row in part.tolist()), iter(self._drafts.tolist())
+        scores, rows = (score for part in self._scores for score in part.read()), []
         for row, pieces, alternatives in zip(self._plan.rows, self.known, self._alternatives, strict=True):
             known = [score for piece in pieces for score in piece.read()]
             drawn: list[int] = next(tokens) if row.sample else []

@@ -2,6 +2,8 @@
 
 Launching a few tokens takes the host far longer than the card, and each chat's prompt ends in such a step, after its
 snapshot. So that step has a graph too, in which a row of the spare slot fills the tokens up.
+
+Rows with drafts share the forward pass of the others, and the decode lane then accepts their drafts.
 """
 
 from collections.abc import Callable, Iterator
@@ -49,12 +51,15 @@ class PrefillLane:
         constrain: Callable[[], None] = lambda: None,
         on_card: bool = False,
         paste: Callable[[Tensor], None] | None = None,
+        verifying: int = 0,
     ) -> Tensor:
         """Return the streams that leave the stage. `constrain` is called just before sampling.
 
-        `paste` puts pictures into the embedded tokens.
+        `paste` puts pictures into the embedded tokens. The first `verifying` rows have drafts.
         """
         stage, batch = self._stage, self._slots.batch(self._slots.layout(rows), longest)
+        if verifying:
+            batch = replace(batch, round=self._slots.batch(self._slots.layout(rows[:verifying], chunk=1), longest))
         if len(rows) == 1 and rows[0].sample and rows[0].count < self._short and not paste:
             streams = self._run_short(rows[0], streams)
         else:
@@ -62,18 +67,28 @@ class PrefillLane:
             if paste:
                 paste(streams)
             stage.advance(streams, replace(batch, on_card=on_card))
-        ends = list(accumulate(row.count for row in rows))
+        ends = list(accumulate(row.count for row in rows))[verifying:]
+        with_drafts, rows = [row.slot for row in rows[:verifying]], rows[verifying:]
         last = upload([end - 1 for end in ends], streams.device)
         self._slots.advance(batch.slots[last], batch.positions[last])
         if not stage.last:
             return streams
+        if batch.round:
+            logits = self._decode.take_over(with_drafts, streams[: len(batch.round.slots)])
+            constrain()
+            tokens = self._decode.sample()
+            if pending:
+                pending.add_tokens(tokens, logits)
         if pending:
             pairs = zip(rows, ends, strict=True)
-            pending.known = [self._score(row, end, streams, batch) if row.score else [] for row, end in pairs]
+            pending.known[verifying:] = [
+                self._score(row, end, streams, batch) if row.score else [] for row, end in pairs
+            ]
         if sampling := [end - 1 for row, end in zip(rows, ends, strict=True) if row.sample]:
             which = upload(sampling, streams.device)
             logits, slots, positions = stage.logits(streams[which]), batch.slots[which], batch.positions[which]
-            constrain()
+            if not batch.round:
+                constrain()
             tokens = stage.kernels.sample(logits, slots, positions, self._sampler.state)
             self._sampler.keep_late([row.slot for row in rows if row.sample], logits)
             self._slots.append(slots, positions, tokens)

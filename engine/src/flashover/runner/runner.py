@@ -71,7 +71,8 @@ class Runner:
     def launch(self, step: StepPlan, masks: Callable[[], Masks] = lambda: Masks({})) -> PendingStep:
         """The last stage calls `masks` if the step has any, once the forward pass is queued."""
         tokens = sum(row.count for row in step.rows)
-        decoding = tokens > 0 and all(row.count == step.verify + 1 and row.sample for row in step.rows)
+        plain = all(row.count == 1 and row.sample for row in step.rows)
+        decoding = tokens > 0 and (not step.reading if step.verify else plain)
         self.tracer.before_step(decoding, tokens)
         self.tables.check()
         self._check_sums()
@@ -134,7 +135,8 @@ class Runner:
         streams = self.world.pipe.receive(lane.new_streams(sum(row.count for row in rows)))
         pastes = (step.viewing or _NO_VIEWING).pastes
         pasting = partial(paste, self.viewer, self.world.group, pastes) if pastes and self.stage.first else None
-        streams = lane.run(rows, streams, self.lanes.slots.longest(rows), pending, constrain, on_card, pasting)
+        longest = self.lanes.slots.longest(rows)
+        streams = lane.run(rows, streams, longest, pending, constrain, on_card, pasting, len(step.round))
         if not self.stage.last:
             self.world.pipe.send(streams)
 
@@ -146,7 +148,6 @@ class Runner:
             self.hits.add_step(len(slots) * width, on_card)
         if self.stage.last:
             constrain()
-            pending.add_tokens(self.lanes.decode.sample()[: len(slots)], output)
-            self.lanes.sampler.keep_late(slots, output[::width])
+            pending.add_tokens(self.lanes.decode.sample(), output)
         else:
             self.world.pipe.send(output.clone())

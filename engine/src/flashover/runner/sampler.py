@@ -27,7 +27,7 @@ class Sampler:
         self.alternatives: list[int | None] = [None] * slots  # how many to report beside each token
         self._stops = torch.zeros(slots, vocabulary, dtype=torch.bool, device=device)
         self._last_positions = torch.zeros(slots, dtype=torch.int32, device=device)
-        self._late: list[int] = []  # slots whose masks missed the step that is being launched
+        self._late: set[int] = set()  # slots whose masks missed the step that is being launched
         self._kept: dict[int, Tensor] = {}  # their logits, in host memory, since the plan has no room for them
 
     def admit(self, admission: Admission, tokens: Tensor) -> None:
@@ -57,9 +57,9 @@ class Sampler:
 
     def keep_late(self, slots: list[int], logits: Tensor) -> None:
         """`logits` has the first position of each of these slots' rows."""
-        for slot in self._late:
+        for slot in self._late.intersection(slots):
             self._kept[slot] = logits[slots.index(slot)].to("cpu", non_blocking=True, copy=True)
-        self._late = []
+        self._late.difference_update(slots)
 
     def take_late(self, slots: list[int], stand_ins: Tensor) -> Tensor:
         """Return the logits that were kept, and stop counting the tokens that stood in for their draws."""
@@ -69,7 +69,7 @@ class Sampler:
         return torch.stack([self._kept.pop(slot).to(seen.device, non_blocking=True) for slot in slots])
 
     def constrain(self, masks: Masks) -> None:
-        self._late = masks.late
+        self._late = set(masks.late)
         for slot, bits in masks.slots.items():
             words = upload(np.frombuffer(bits, "<i4").copy(), self._allowed.device)
             self._allowed[slot].view(-1)[: len(words)] = words

@@ -21,10 +21,11 @@ class Drafting:
     def outlook_for(self, request: Request) -> Outlook | None:
         return Outlook(request.prompt) if self._limits.depth else None
 
-    def to_verify(self, sequences: list[Sequence]) -> int:
+    def to_verify(self, sequences: list[Sequence], room: int) -> int:
+        """`room` is for the drafts of them all."""
         if not sequences:
             return 0
-        ready = min(map(self._worth_verifying, sequences))
+        ready = min(room // len(sequences), *map(self._worth_verifying, sequences))
         return max(depth for depth in self._depths_of(len(sequences)) if depth <= ready)
 
     def to_make(self, sequences: list[Sequence]) -> int:

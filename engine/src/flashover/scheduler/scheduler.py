@@ -1,7 +1,7 @@
 """Continuous batching, as a function of requests and results.
 
-A step is planned before the results of earlier ones are known. It either verifies drafts, or gives each stream one
-token and the rest of its time to prompts.
+A step is planned before the results of earlier ones are known. It gives each stream a token and its drafts, and the
+rest of its time to prompts.
 
 In a pipeline, the first stage learns a drawn token from the row that runs it, so that row waits for the last one's
 result. The stages are kept busy by a prompt's consecutive chunks, and by dealing the decoding sequences into one batch
@@ -40,8 +40,8 @@ _PATIENCE_ALONE = 1.0  # seconds that a lone sequence's step waits for its masks
 class _Flight:
     owners: list[tuple[Sequence, int]]  # for each row, its sequence and its first position
     decodes: bool
-    verify: int
-    prompt_tokens: int
+    drafts: dict[Sequence, int]  # of the rows that have any
+    prompt_tokens: int  # and the drafts beside them, which take their place
     sent: float
     read: int = 0  # of the prompt tokens, those that have not been run before
     looking: int = 0  # the tower's work, in prompt tokens
@@ -155,9 +155,7 @@ class Scheduler:
             self._counts.update(read_tokens=flight.read)
             self._read_seconds += self._last_result - began
         updates = (
-            self._record_row(
-                sequence, start, flight.verify, replace(row, tokens=[]) if sequence in flight.late else row
-            )
+            self._record_row(sequence, start, flight, row)
             for (sequence, start), row in zip(flight.owners, result.rows, strict=True)
             if self._is_open(sequence)
         )
@@ -189,22 +187,25 @@ class Scheduler:
         # In a pipeline, a step without rows seems to end at once, so the tower's work would pile up before a stream.
         viewing = self.sight.plan(prefilling, budget * bool(decoding) if paced else None)
         looking = viewing.cost if viewing else 0
-        chunks = _deal([each for each in prefilling if each.readable], max(0, budget - paced * looking))
+        budget = max(0, budget - paced * looking)
+        readers = [each for each in prefilling if each.readable and budget]
+        _learn(decoding)
+        verify = self.drafting.to_verify(decoding, budget // 2 if readers else self.limits.step_tokens)
+        chunks = _deal(readers, budget - verify * len(decoding))
         before, tiers.copies, tiers.allowance = tiers.copies, [], self.limits.step_cells
         residents.move_prefixes()
         beside, tiers.copies = tiers.copies, []
         if not (decoding or chunks or admissions or viewing or before or beside or tiers.files):
             return None
 
-        counts = dict.fromkeys(decoding, 1) | chunks
-        _learn(counts)
-        verify = 0 if chunks else self.drafting.to_verify(decoding)
+        counts, drafts = dict.fromkeys(decoding, 1) | chunks, dict.fromkeys(decoding if verify else (), verify)
+        _learn(chunks)
         owners = [(sequence, sequence.length) for sequence in counts]
-        if pastes := list(self.sight.pastes(counts)):
+        if pastes := list(self.sight.pastes(counts, drafts)):
             viewing = replace(viewing or Viewing(), pastes=pastes)
-        rows = [sequence.advance(count, verify) for sequence, count in counts.items()]
+        rows = [sequence.advance(count, drafts.get(sequence, 0)) for sequence, count in counts.items()]
         sampling = [sequence for sequence, row in zip(counts, rows, strict=True) if row.sample]
-        draft = self.drafting.to_make(sampling) if all(each in sampling for each in prefilling) else 0
+        draft = self.drafting.to_make(sampling)
         rows = [sequence.with_drafts(row, draft) for sequence, row in zip(counts, rows, strict=True)]
         for sequence in counts:
             if sequence.matcher is None and (matcher := self._matcher_for(sequence)):
@@ -217,12 +218,13 @@ class Scheduler:
             self._release_if_done(sequence)
         plan = StepPlan(
             self._steps, rows, list(admissions.values()), verify, draft, bool(self._unmasked), held, before, beside,
-            tiers.copies, tiers.files, viewing,
+            tiers.copies, tiers.files, viewing, len(chunks),
         )  # fmt: skip
         tiers.copies, tiers.files = [], []
-        tokens, moved = sum(chunks.values()), sum(len(x.cells) for x in before + beside if isinstance(x, Store | Fetch))
+        tokens = sum(chunks.values(), verify * len(decoding)) if chunks else 0
+        moved = sum(len(x.cells) for x in before + beside if isinstance(x, Store | Fetch))
         copying = moved > self.limits.step_cells // 8 or (bool(before) and tokens < self._pace.tokens // 2)
-        self._in_flight.append(_Flight(owners, bool(decoding), verify, tokens, self._clock(), read, looking, copying))
+        self._in_flight.append(_Flight(owners, bool(decoding), drafts, tokens, self._clock(), read, looking, copying))
         self._steps, self._redrew = self._steps + 1, False
         return plan
 
@@ -246,7 +248,7 @@ class Scheduler:
         owners, rows = [(sequence, sequence.length) for sequence in ready], [sequence.advance(0) for sequence in ready]
         draft = self.drafting.to_make(ready)
         rows = [sequence.with_drafts(row, draft) for sequence, row in zip(ready, rows, strict=True)]
-        self._in_flight.append(_Flight(owners, False, 0, 0, self._clock()))
+        self._in_flight.append(_Flight(owners, False, {}, 0, self._clock()))
         self._steps, self._redrew = self._steps + 1, True
         return StepPlan(self._steps - 1, rows, draft=draft, masked=True)
 
@@ -285,18 +287,20 @@ class Scheduler:
         self._unmasked, self._waiting_since = [], None
         for sequence in late:
             flight.late.add(sequence)
-            sequence.miss(flight.verify)
-            sequence.kept = int(flight.verify > 0 and self.limits.stages > 1)
-        masks = {each.slot: matcher.masks or [self._stand_in(each)] for each, matcher in wanted.items()}
-        joined = {slot: b"".join(own[: 1 + flight.verify]) for slot, own in masks.items()}
+            sequence.miss(flight.drafts.get(sequence, 0))
+            sequence.kept = int(sequence in flight.drafts and self.limits.stages > 1)
+        masks = {each: matcher.masks or [self._stand_in(each)] for each, matcher in wanted.items()}
+        joined = {each.slot: b"".join(own[: 1 + flight.drafts.get(each, 0)]) for each, own in masks.items()}
         return Masks(joined, [sequence.slot for sequence in late])
 
     def _stand_in(self, sequence: Sequence) -> bytes:
         """Return a mask that allows one token. It is not the first draft, so that no draft is accepted."""
         return (2 if sequence.drafts[:1] == [0] else 1).to_bytes(-(-self.limits.vocabulary // 32) * 4, "little")
 
-    def _record_row(self, sequence: Sequence, start: int, verify: int, row: RowResult) -> Update | None:
-        request, first = sequence.request, not sequence.generated
+    def _record_row(self, sequence: Sequence, start: int, flight: _Flight, row: RowResult) -> Update | None:
+        request, first, verify = sequence.request, not sequence.generated, flight.drafts.get(sequence, 0)
+        if sequence in flight.late:
+            row = replace(row, tokens=[])
         if row.failed:
             for snapshot in sequence.claim.touched:
                 self._tiers.drop(snapshot)

@@ -103,9 +103,9 @@ class Sequence:
         return row
 
     def with_drafts(self, row: Row, count: int) -> Row:
-        """Have its latest row end by making this many."""
-        self.drafted = count
-        return replace(row, distance=self.outlook.distance) if count and row.sample and self.outlook else row
+        """Have its latest row end by making this many, if it samples."""
+        self.drafted = count * row.sample
+        return replace(row, distance=self.outlook.distance) if self.drafted and self.outlook else row
 
     def note_read(self, start: int) -> int:
         """Return how many of the prompt's tokens its latest row, which began at `start`, is the first to run."""

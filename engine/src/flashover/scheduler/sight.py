@@ -68,7 +68,7 @@ class Sight:
                 sequence.blind_from = max(unseen.starts[0], sequence.length) if unseen else None
         return Viewing(dropped, looks) if dropped or looks else None
 
-    def pastes(self, rows: dict[Sequence, int]) -> Iterator[Paste]:
+    def pastes(self, rows: dict[Sequence, int], drafts: dict[Sequence, int]) -> Iterator[Paste]:
         """For the rows of a step, before their sequences advance."""
         if not self._held:
             return
@@ -80,7 +80,7 @@ class Sight:
                     if (low := max(start, first)) < (high := min(start + picture.span, stop)):
                         source = number * picture.span + low - start
                         yield Paste(picture.digest, source, offset + low - first, high - low)
-            offset += count
+            offset += count + drafts.get(sequence, 0)
 
     def _ahead(self, sequence: Sequence, reach: int, rooms: float = 1) -> list[Picture]:
         """The pictures within so many tokens of where the sequence stands, as far as there is room for them."""

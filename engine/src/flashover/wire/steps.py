@@ -73,7 +73,7 @@ class StepPlan(Struct, frozen=True, tag=True):
     step: int
     rows: list[Row]
     admissions: list[Admission] = []
-    verify: int = 0  # every row is its last known token and this many drafts, and yields a token more than it accepts
+    verify: int = 0  # each row of `round` is its last known token and this many drafts, and yields one more than stand
     draft: int = 0  # how many drafts to make for each row that samples
     masked: bool = False  # sampling waits for the step's `Masks`, which are sent before any later plan
     pages_held: int | None = None  # no page from this one on is in use or cached. None stands for all of them
@@ -82,6 +82,12 @@ class StepPlan(Struct, frozen=True, tag=True):
     after: list[Copy] = []
     files: list[FileOrder] = []  # begun when the step has ended
     viewing: Viewing | None = None  # done before the rows run
+    reading: int = 0  # how many of the last rows have no drafts, whatever the others have
+
+    @property
+    def round(self) -> list[Row]:
+        """The rows that have drafts."""
+        return self.rows[: len(self.rows) - self.reading] if self.verify else []
 
 
 class Masks(Struct, frozen=True, tag=True):

@@ -62,8 +62,11 @@ class ExpertStore:
         pinned = len(self.layers) * self._pinned
         counts = min(berths, self.count), pinned, self.count - pinned if self.files else 0
         device, host, files = (in_units(count * self.record) for count in counts)
+        config, last = self._census.config, self.layers[-1]
+        whole = self.count == config.layers * config.experts.count
+        whose = "" if whole else f" of each rank with layers {self.layers.start} to {last}"
         return (
-            f"Experts: up to {counts[0]:,} of {self.count:,} on the device ({device}), with {host} pinned and "
+            f"Experts{whose}: up to {counts[0]:,} of {self.count:,} on the device ({device}), with {host} pinned and "
             f"{files} in files"
         )
 

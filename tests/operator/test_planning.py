@@ -57,6 +57,44 @@ def test_the_table_goes_where_host_memory_suffices(stages, turing, volta, where)
     assert world.where == where and world.status["plan"]["ple"] == "pinned 47.7 GiB"
 
 
+def gaming_node(product, mebibytes, cards, memory):
+    return node("pc", None, cards, memory, {f"{GPU}.product": product, f"{GPU}.memory": str(mebibytes)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cards, prefixes", [(2, True), (1, False)])
+def test_prefixes_get_memory_on_a_full_node_unless_experts_are_in_files(cards, prefixes):
+    world = World([gaming_node("NVIDIA-GeForce-RTX-3090", 24576, cards, "62Gi")], stages=None).settle()
+    assert (int(flags(world.pods[0])["--snapshot-host-memory"]) > 3 * GIB) == prefixes
+    assert ("file" in world.status["plan"]["experts"]) != prefixes
+    del world.objects[key := ("ControllerRevision", world.status["revision"])]
+    assert key in world.step().objects
+
+
+def test_a_spark_s_pod_requests_what_its_card_takes():
+    (pod,) = World([gaming_node("NVIDIA-GB10", 122570, 1, "119Gi")], stages=None).settle().pods
+    assert amount(resources(pod)["requests"]["memory"]) > 100 * GIB and "memory" not in resources(pod)["limits"]
+
+
+def test_a_size_that_lost_its_unit_is_refused():
+    world = World(engine={"expertHostMemory": "32"}).settle()
+    assert world.reason == "InvalidSpec" and "32Gi" in world.message and "expertHostMemory" in world.message
+
+
+@pytest.mark.parametrize(
+    "path, folder, model",
+    [("/m/a-Q4_0.gguf", "/m", "/srv/model:a-Q4_0.gguf"), ("/m:UD-IQ4_XS", "/m", "/srv/model:UD-IQ4_XS"),
+     ("/m/12:00", "/m/12:00", "/srv/model")],
+)  # fmt: skip
+def test_a_host_path_may_name_one_gguf_model(path, folder, model):
+    world = World(model={"hostPath": path}).settle()
+    inspector = next(each for each in world.made if "-inspect-" in each["metadata"]["name"])
+    assert (
+        volume(world.pods[0], "model")["hostPath"]["path"] == folder == volume(inspector, "model")["hostPath"]["path"]
+    )
+    assert world.pods[0]["spec"]["containers"][0]["args"][0] == model == flags(inspector)["--folder"]
+
+
 def test_a_small_host_leaves_the_table_in_its_files_and_the_page_cache_uncapped():
     world = World([node("volta", "v100", 4, "30Gi")], stages=V100S).settle()
     assert world.status["plan"]["ple"] == "file 47.7 GiB" and flags(world.pods[0])["--ple-host-memory"] == "0"

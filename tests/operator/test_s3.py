@@ -14,7 +14,7 @@ from flashover_operator import cli
 from flashover_operator.api.records import Inspection
 from flashover_operator.jobs import origins, receipt
 from flashover_operator.jobs.download import Download
-from tests import mock_hub, object_store
+from tests import gguf_files, mock_hub, object_store
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +68,25 @@ def test_a_bucket_is_inspected_pinned_and_downloaded(store, published, url, tmp_
         bucket.read("generation_config.json", 0, 2)
     assert CliRunner().invoke(cli.app, download).exit_code == 1
     assert "have changed since they were inspected" in (tmp_path / "result").read_text()
+
+
+@pytest.mark.parametrize("end", [":Q4_0", "/Q4_0", "/Q4_0/model-Q4_0.gguf", ":Q4_0/model-Q4_0.gguf"])
+def test_one_gguf_model_is_taken_from_a_bucket(store, tmp_path, monkeypatch, end):
+    monkeypatch.setattr(cli, "PORT", 0)
+    model, url = gguf_files.small_model(hidden_size=64, ple_embed_dim=128, moe_intermediate_size=32), "s3://models/gguf"
+    data = gguf_files.write(tmp_path / "a.gguf", gguf_files.keys_of(model), gguf_files.converted(model)).read_bytes()
+    put(store, url, "Q4_0/model-Q4_0.gguf", data)
+    put(store, url, "Q8_0/model-Q8_0.gguf", b"another quant")
+    (folder := tmp_path / "volume").mkdir()
+    flags = [f"--repository={url}{end}", f"--endpoint={store.url}", f"--result={tmp_path}/result"]
+    assert CliRunner().invoke(cli.app, ["inspect", *flags]).exit_code == 0
+    found = Inspection.model_validate_json((tmp_path / "result").read_text())
+    assert (
+        CliRunner().invoke(cli.app, ["download", *flags, f"--revision={found.commit}", f"--folder={folder}"]).exit_code
+        == 0
+    )
+    assert [file.read_bytes() for file in folder.rglob("*.gguf")] == [data]
+    assert found.census(None) == open_checkpoint(str(folder)).census
 
 
 @pytest.mark.parametrize("name", [SHARD, "tokenizer.json", "config.json"])

@@ -84,7 +84,7 @@ spec:
                     description: A folder in S3, or in storage that speaks its protocol.
                     properties:
                       url:
-                        description: As s3://BUCKET/FOLDER.
+                        description: As s3://BUCKET/FOLDER. It may end in :QUANT or in a .gguf file's name.
                         maxLength: 1024
                         pattern: ^s3://[A-Za-z0-9][-A-Za-z0-9._]*(/[^\x00-\x1f]*)?$
                         type: string
@@ -168,12 +168,13 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: The checkpoint's folder, or its .gguf file, inside the claim.
+                    description: The checkpoint's folder, FOLDER:QUANT or .gguf file inside the claim.
                   hostPath:
                     maxLength: 1024
                     pattern: ^/
                     type: string
-                    description: The checkpoint's folder on every node. The namespace must allow host paths.
+                    description: The checkpoint's folder, FOLDER:QUANT or .gguf file on every node. The namespace must allow
+                      host paths.
                   demo:
                     type: boolean
                 type: object

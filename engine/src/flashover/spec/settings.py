@@ -25,6 +25,7 @@ from flashover.spec.kinds import (
     Whole,
     Words,
 )
+from flashover.spec.naming import setting
 
 MOST_DRAFTS = 7
 STORAGE_TYPES = ("auto", "int8")  # auto follows the activations
@@ -60,7 +61,11 @@ def _settle(group: Any) -> None:
     for name, declaration in declarations(group).items():
         if (value := getattr(group, name)) is None and getattr(type(group), name) is None:
             continue
-        if (settled := declaration.kind.settle(value)) is None:
+        try:
+            settled = declaration.kind.settle(value)
+        except SettingsError as error:
+            raise SettingsError(f"{setting(name)}: {error}") from None
+        if settled is None:
             shown = "empty" if declaration.secret else repr(value)
             raise SettingsError(f"{name} is {shown}, but must be {declaration.kind.expected}.")
         object.__setattr__(group, name, settled)

@@ -43,7 +43,7 @@ class S3(Model):
     """A folder in S3, or in storage that speaks its protocol."""
 
     url: Annotated[str, Field(pattern=r"^s3://[A-Za-z0-9][-A-Za-z0-9._]*(/[^\x00-\x1f]*)?$", max_length=1024)]
-    """As s3://BUCKET/FOLDER."""
+    """As s3://BUCKET/FOLDER. It may end in :QUANT or in a .gguf file's name."""
     endpoint: _Url | None = None
     """The store's URL. Left out, AWS."""
     region: Annotated[str, Field(pattern=r"^[-A-Za-z0-9]+$", max_length=63)] | None = None
@@ -91,9 +91,9 @@ class Source(Model):
     claim_names: Annotated[list[Name], Field(min_length=1, max_length=MOST_STAGES)] | None = None
     """A claim for each entry of `stages`, each with the whole checkpoint."""
     path: _Path | None = None
-    """The checkpoint's folder, or its .gguf file, inside the claim."""
+    """The checkpoint's folder, FOLDER:QUANT or .gguf file inside the claim."""
     host_path: _HostPath | None = None
-    """The checkpoint's folder on every node. The namespace must allow host paths."""
+    """The checkpoint's folder, FOLDER:QUANT or .gguf file on every node. The namespace must allow host paths."""
     demo: bool | None = None
 
     @property

@@ -51,7 +51,7 @@ class DiskFull(CheckpointError):
 class Download:
     def __init__(self, repository: Origin, folder: Path, quant: str = "") -> None:
         self._repository, self._folder, self._checksums = repository, folder, repository.checksums
-        self._sizes = {name: repository.size(name) or 0 for name in hub.needed(repository, _weights(repository, quant))}
+        self._sizes = {name: repository.size(name) or 0 for name in needed_files(repository, quant)}
         self.total = sum(self._sizes.values())
 
     @property
@@ -135,10 +135,10 @@ class Download:
         return self._folder / f"{name}.partial"
 
 
-def _weights(files: Files, quant: str) -> list[str]:
+def needed_files(files: Files, quant: str) -> list[str]:
     """A GGUF model's files are its parts, and those beside it that the engine would use."""
     inventory = open_files(files.origin, files, quant).inventory if choose_model(files, quant) else None
-    return list(inventory.files if inventory else read_headers(files)[1])
+    return hub.needed(files, inventory.files if inventory else read_headers(files)[1])
 
 
 def _size(path: Path) -> int:

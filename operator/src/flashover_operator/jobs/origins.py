@@ -1,12 +1,13 @@
 """Where a checkpoint comes from, outside the cluster."""
 
 from flashover.checkpoint import hub
+from flashover.checkpoint.gguf.finding import split_location
 from flashover_operator.jobs.download import Origin
 
 
 def quant_of(name: str) -> str:
-    """Return the end of `owner/name:QUANT`, or nothing."""
-    return "" if name.startswith("s3://") else name.partition(":")[2]
+    """Return what chooses among GGUF models, as in `owner/name:QUANT`, or nothing."""
+    return split_location(name)[1] if name.startswith("s3://") else name.partition(":")[2]
 
 
 def find(name: str, revision: str | None, endpoint: str | None = None, region: str | None = None) -> Origin:

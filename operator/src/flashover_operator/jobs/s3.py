@@ -10,12 +10,12 @@ import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
-from flashover.checkpoint import hub
 from flashover.checkpoint.backoff import Backoff
-from flashover.checkpoint.safetensors import read_headers
+from flashover.checkpoint.gguf.finding import split_location
 from flashover.spec.errors import CheckpointError
 from flashover_operator.api.names import digest
 from flashover_operator.jobs import checksums
+from flashover_operator.jobs.download import needed_files
 
 SUMS = "SHA256SUMS"
 _CHUNK = 1 << 20  # bytes
@@ -38,8 +38,8 @@ class Bucket:
     advice = f"If the store's ETags are not MD5 sums, put the output of sha256sum beside the files, as {SUMS}."
 
     def __init__(self, url: str, endpoint: str | None = None, region: str | None = None) -> None:
-        self.origin = url
-        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self.origin, self._quant = split_location(url)
+        self._bucket, _, prefix = self.origin.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.rstrip('/')}/" if prefix else ""
         with self._explained("Listing"):
             self._client = _client(endpoint, region)
@@ -93,7 +93,7 @@ class Bucket:
 
     @cached_property
     def _needed(self) -> list[str]:
-        return sorted(hub.needed(self, read_headers(self)[1]))
+        return sorted(needed_files(self, self._quant))
 
     def _list(self) -> dict[str, Any]:
         limit = {"MaxItems": _MOST_OBJECTS + 1}

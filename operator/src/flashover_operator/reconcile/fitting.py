@@ -56,7 +56,7 @@ class Fitter:
         self._resource, self._spec, self._inspection = resource, spec, inspection
         self._cluster, self._images = cluster, values.image
         given = spec.engine.model_dump(include={each.name for each in fields(Settings)}, exclude_none=True)
-        given |= {name: amount(given[name]) for name in _SIZES if name in given}
+        given |= {name: str(amount(given[name])) for name in _SIZES if name in given}
         if spec.engine.prefix_cache_size:
             given["prefix_cache_dir"] = f"{CACHE}/prefixes"
         try:
@@ -109,7 +109,10 @@ class Fitter:
             gpus = len(self.layouts.cards(stage)) or stage.gpus or 1
             shared = _SHARED_MEMORY * gpus
             needed = memory[pod] + _LAUNCHER + shared if gpu else amount(kind.memory)
-            sizing = Sizing(stage.node_type, kind, gpus, needed, shared, capped=not (gpu and in_files))
+            # What a unified card takes is the node's memory too. The engine sizes that by what it finds, or by a limit.
+            unified = sum(each["peak_memory"] for each in own if rank_devices[each["ranks"][0]].unified)
+            capped = not (gpu and (in_files or unified))
+            sizing = Sizing(stage.node_type, kind, gpus, needed + unified, shared, capped)
             templates.append(engine_template(name_of(self._resource), self._spec, settings, sizing, self._images))
             starved = starved or _overridden(templates[-1].spec, sizing, memory[pod] if gpu else 0)
             needed = requests(templates[-1].spec)["memory"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from math import ceil
 
 from flashover_operator.api import status
@@ -63,12 +63,17 @@ class Planner:
         stages = [Stage(node_type=pod.node_type, gpus=pod.gpus or None) for pod in plan.stages]
         layout = self._spec.stages or stages
         yield from (fit.revision for fit in self._variants(layout))
-        pinning = (self._pinning(layout, steps).revision for steps in self._steps(layout))
-        yield from (each for each in pinning if each.plan.stages == plan.stages)
+        counts = None, *reversed(self._steps(layout))
+        with_prefixes = (self._pinning(layout, steps, prefixes=True) for steps in counts)
+        fits = chain(
+            takewhile(lambda fit: not fit.facts["experts"]["file"], with_prefixes),
+            (self._pinning(layout, steps) for steps in counts),
+        )
+        yield from (fit.revision for fit in fits if fit.revision.plan.stages == plan.stages)
 
     def _leanest(self, layout: Layout, explain: bool) -> Revision:
-        *_, leanest = self._variants(layout, explain)
-        leanest = self._pinning(layout, 0) if self._steps(layout) else leanest
+        next(self._variants(layout, explain))  # which raises if the cards are too small
+        leanest = self._pinning(layout, 0 if self._steps(layout) else None)
         if leanest.starved:
             raise Obstacle("InvalidSpec", leanest.starved)
         return leanest.revision
@@ -89,14 +94,23 @@ class Planner:
         def will_do(fit: Fit) -> bool:
             return not fit.starved and has_room(fit.revision)
 
+        def most_pinned(prefixes: bool) -> Fit | None:
+            pinning = partial(self._pinning, layout, prefixes=prefixes)
+            if will_do(whole := pinning(None)):
+                return whole
+            if not (steps := self._steps(layout)) or not will_do(pinning(0)):
+                return None
+            too_many = bisect_left(steps, True, key=lambda count: not will_do(pinning(count)))
+            # One step is left to the node's other pods and to the page cache.
+            return next(filter(will_do, map(pinning, reversed(range(max(1, too_many - 1))))))
+
         with suppress(Obstacle):
             if found := next(filter(will_do, self._variants(layout)), None):
                 return found
-            if (steps := self._steps(layout)) and will_do(self._pinning(layout, 0)):
-                too_many = bisect_left(steps, True, key=lambda count: not will_do(self._pinning(layout, count)))
-                # One step is left to the node's other pods and to the page cache.
-                leaner = (self._pinning(layout, count) for count in reversed(range(max(1, too_many - 1))))
-                return next(filter(will_do, leaner))
+            # As in the engine's own plans, prefixes come before the experts that need not be pinned.
+            if (found := most_pinned(prefixes=True)) and not found.facts["experts"]["file"]:
+                return found
+            return most_pinned(prefixes=False)
         return None
 
     def _variants(self, layout: Layout, explain: bool = False) -> Iterator[Fit]:
@@ -108,15 +122,15 @@ class Planner:
                 with suppress(Obstacle):
                     yield self._fitter.fit(layout, [first, *order[:first], *order[first + 1 :]], settings)
         yield self._fitter.fit(layout, order, replace(settings, ple_host_memory=settings.ple_host_memory or 0))
-        yield self._pinning(layout, None)
 
-    def _pinning(self, layout: Layout, steps: int | None) -> Fit:
-        """Of all that is not asked for, it pins only experts: so many `steps` on each node, or else all."""
+    def _pinning(self, layout: Layout, steps: int | None, prefixes: bool = False) -> Fit:
+        """Unasked, it pins no table, and of the experts so many `steps` on each node, or else all."""
         given = self._settings
+        unasked = None if prefixes or given.prefix_cache_dir else 0
         lean = replace(
             given,
             ple_host_memory=given.ple_host_memory or 0,
-            snapshot_host_memory=given.snapshot_host_memory or (None if given.prefix_cache_dir else 0),
+            snapshot_host_memory=unasked if given.snapshot_host_memory is None else given.snapshot_host_memory,
             expert_host_memory=given.expert_host_memory if steps is None else steps * _PINNING_STEP,
         )
         return self._fitter.fit(layout, list(range(len(layout))), lean)

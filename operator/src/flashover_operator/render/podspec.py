@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from flashover.checkpoint.gguf.finding import split_location
 from flashover_operator.api.names import ROLE, Object
 from flashover_operator.api.spec import Source, Spec
 from flashover_operator.api.values import Images
@@ -76,11 +77,13 @@ def host(path: str) -> Object:
 
 
 def given(source: Source, stage: int) -> Object:
-    return host(source.host_path) if source.host_path else claim(source.claim(stage) or "")
+    return host(split_location(source.host_path)[0]) if source.host_path else claim(source.claim(stage) or "")
 
 
 def folder(source: Source) -> str:
     """The whole claim is mounted, because a Hugging Face cache's folders link to files outside them."""
+    if source.host_path and (wanted := split_location(source.host_path)[1]):  # its other parts lie beside it
+        return f"{MODEL}:{wanted}"
     return f"{MODEL}/{source.path}" if source.path else MODEL
 
 

@@ -102,6 +102,15 @@ def is_quant(name: str) -> bool:
     return _QUANT.search(name) is not None
 
 
+def split_location(location: str) -> tuple[str, str]:
+    """Return the folder of a path or an address, and the GGUF model that its end names there, if it names any."""
+    before, colon, end = location.rpartition(":")
+    if colon and not end.startswith("/") and (end.lower().endswith(SUFFIX) or _QUANT.fullmatch(end)):
+        return before, end
+    folder, _, name = location.rpartition("/")
+    return (folder or "/", name) if name.lower().endswith(SUFFIX) else (location, "")
+
+
 def first_part(path: str) -> str:
     return _part(match, 1) if (match := _PART.fullmatch(path)) else path
 

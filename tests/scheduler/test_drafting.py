@@ -91,8 +91,9 @@ def test_the_costs_are_near_the_times_that_an_h100_took(costs):
         assert sequences / steps == pytest.approx(rate / 211, rel=0.1)
 
 
-def test_text_that_accepts_nothing_costs_next_to_nothing(costs):
-    assert gain(recite(costs, [noise(99)], [noise(2000, 1)], lambda place: 0), costs) > 0.98
+@pytest.mark.parametrize("length, least", [(256, 0.97), (2000, 0.98)])
+def test_text_that_accepts_nothing_costs_next_to_nothing(costs, length, least):
+    assert gain(recite(costs, [noise(99)], [noise(length, 1)], lambda place: 0), costs) > least
 
 
 @pytest.mark.parametrize("sequences", [1, 4, 8])
@@ -177,6 +178,15 @@ def test_a_repeat_is_found_by_its_eleventh_token(shift):
     assert (lookup.distance, lookup.likely(15, 0)) == (0, 0)
     lookup.extend(phrase[7:])
     assert lookup.distance == 41
+
+
+@pytest.mark.parametrize("moments", [0, 3, 99])
+def test_a_prompt_is_indexed_in_spare_moments_and_what_is_found_does_not_depend_on_them(costs, moments):
+    rig, prompt = Rig(1, 200, 64, 9999, 512, drafts=4, costs=costs), noise(8000)
+    rig.runner = Reciter([prompt[:40]], lambda place: 0)
+    rig.add(Request(0, prompt, 40))
+    assert sum(rig.scheduler.index_some() for _ in range(moments)) == min(moments, 8)
+    assert next(step for step, plan in enumerate(rig.drain().plans) if plan.rows[0].distance == 8000) == 24
 
 
 def test_less_is_hoped_of_a_repeat_where_earlier_ones_were_short():

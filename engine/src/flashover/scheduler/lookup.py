@@ -4,7 +4,7 @@ from collections import deque
 from math import log
 
 _KEY, _STRIDE = 8, 4  # every fourth run of 8 tokens is indexed, so a repeat is found by its eleventh token
-_INDEXED_AT_ONCE = 4096  # tokens of the prompt, so that a step's cost does not grow with it
+_INDEXED_AT_ONCE = 1024  # tokens of the prompt, which take a tenth of a millisecond
 _MEASURED = 256  # the most of a new repeat's length that is counted
 _USUAL_EXPONENT = 1.5
 
@@ -20,11 +20,12 @@ class Lookup:
         self._length = 0  # of that repeat
         self._tokens = list(prompt)
         self._ends: dict[int, int] = {}  # where each indexed run last ended, by its hash
-        self._unindexed = len(prompt) // _STRIDE * _STRIDE  # the prompt's end comes first, since it is likeliest
+        self._unindexed = len(prompt) // _STRIDE * _STRIDE  # from the end back, so that a run's last place stays
         self._ended, self._lasted = _USUAL_EXPONENT, 1.0
 
     def extend(self, tokens: list[int]) -> None:
-        self._index_prompt()
+        while self.index_some():  # what is found must not depend on how much time there was
+            pass
         own = self._tokens
         for token in tokens:
             own.append(token)
@@ -47,13 +48,19 @@ class Lookup:
         length, exponent = self._length, self._ended / self._lasted
         return float(sum((length / (length + after + place + 1)) ** exponent for place in range(count)))
 
-    def _index_prompt(self) -> None:
-        """The keys are those of `_key`, made from columns of tokens, since a loop in Python would slow the steps."""
+    def index_some(self) -> bool:
+        """Index more of the prompt, or return False if it is done.
+
+        The keys are those of `_key`, made from columns of tokens, which is faster than a loop in Python.
+        """
+        if not self._unindexed:
+            return False
         stop = max(self._unindexed - _INDEXED_AT_ONCE, 0)
         if ends := range(self._unindexed, max(stop, _KEY - 1), -_STRIDE):
             columns = (self._tokens[ends[-1] - back : ends[0] : _STRIDE][: len(ends)] for back in range(_KEY, 0, -1))
             deque(map(self._ends.setdefault, map(hash, zip(*map(reversed, columns), strict=True)), ends), maxlen=0)
         self._unindexed = stop
+        return True
 
     def _key(self, end: int) -> int:
         return hash(tuple(self._tokens[end - _KEY : end]))

@@ -27,14 +27,14 @@ class Outlook:
     def __init__(self, prompt: list[int]) -> None:
         self.distance = 0  # of the drafts that the device will have ready, if they are looked up
         self.punctual = True  # its masks have never been late
-        self._lookup = Lookup(prompt)
+        self.lookup = Lookup(prompt)
         self._rows: deque[_Row] = deque()  # that sample, and have not been learnt from
         self._accepted = self._rejected = 0.0
 
     @property
     def repeats_at(self) -> int:
         """How far back its latest tokens stood before, or 0."""
-        return self._lookup.distance
+        return self.lookup.distance
 
     def expect(self, verified: int) -> None:
         self._rows.append(_Row(verified, self.distance))
@@ -56,7 +56,7 @@ class Outlook:
                 self._rejected += len(tokens) <= row.verified
                 kept *= _KEPT_A_ROUND
             self._accepted, self._rejected = self._accepted * kept, self._rejected * kept
-            self._lookup.extend(tokens)
+            self.lookup.extend(tokens)
 
     def from_layer(self, count: int) -> float:
         """Rounds in flight count as rejected, so that a sequence on the verge tries one round, and not three."""
@@ -66,4 +66,4 @@ class Outlook:
         return chance * (1 - chance**count) / (1 - chance)
 
     def from_lookup(self, count: int) -> float:
-        return self._lookup.likely(count, sum(1 + row.verified for row in self._rows))
+        return self.lookup.likely(count, sum(1 + row.verified for row in self._rows))

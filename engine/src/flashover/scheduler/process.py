@@ -81,6 +81,8 @@ def run(folder: Path) -> NoReturn:
 def _receive(inbox: Inbox, scheduler: Scheduler) -> Struct | None:
     """Wait for a message, for a mask, or until the scheduler stops waiting for masks."""
     if not (matchers := {matcher.fileno(): matcher for matcher in scheduler.computing}):
+        while not inbox.socket.poll(0) and scheduler.index_some():  # while the cards read those prompts
+            pass
         return inbox.receive()
     poller, patience = zmq.Poller(), scheduler.patience
     for source in inbox.socket, *matchers:

@@ -161,6 +161,10 @@ class Scheduler:
         )
         return list(filter(None, updates))
 
+    def index_some(self) -> bool:
+        """Use a spare moment to index a running sequence's prompt for lookups. Return False if all are done."""
+        return any(each.outlook.lookup.index_some() for each in self._residents.running if each.outlook)
+
     def audit(self) -> None:
         self._residents.audit()
 

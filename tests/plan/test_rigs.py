@@ -11,7 +11,8 @@ from flashover.checkpoint.opening import open_checkpoint
 from flashover.cli import app
 from flashover.plan.choosing import useful_cards
 from flashover.plan.description import describe, expected_devices
-from flashover.plan.planner import plan, token_time
+from flashover.plan.planner import plan
+from flashover.plan.speed import rate
 from flashover.spec.cards import read_cards, recognise
 from flashover.spec.errors import SettingsError
 from flashover.spec.settings import Settings
@@ -27,8 +28,7 @@ def described(gpus, host=128, **flags):
     chosen = useful_cards(CENSUS, expected_devices(cards, HOSTS[host]), settings)
     devices = expected_devices([cards[at] for at in chosen], HOSTS[host])
     found = plan(CENSUS, devices, settings)
-    rate = token_time(CENSUS, devices, settings, found).rate(found.capacity.drafts)
-    return describe(CENSUS, devices, settings, found) | {"rate": rate, "cards": len(chosen)}
+    return describe(CENSUS, devices, settings, found) | {"rate": rate(found), "cards": len(chosen)}
 
 
 def shown(*arguments):

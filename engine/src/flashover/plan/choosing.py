@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 
-from flashover.plan import planner
+from flashover.plan import planner, speed
 from flashover.plan.memory import weight_bytes
 from flashover.plan.stages import stages_asked
 from flashover.plan.types import RankDevice
@@ -43,7 +43,7 @@ def useful_cards(census: Census, cards: Sequence[RankDevice], settings: Settings
         own = [planner.with_speeds(cards[card]) for card in chosen]
         with suppress(SettingsError):
             plan = planner.first_fit(census, own, settings)
-            rate = planner.token_time(census, own, settings, plan).rate(plan.capacity.drafts)
+            rate = speed.rate(plan)
             if (merit := (plan.capacity.max_model_len, rate)) > best_merit:
                 best, best_merit = chosen, merit
     if not best_merit[0]:  # the planner's remedies should then speak of the largest kind

@@ -133,11 +133,6 @@ def footprints_of(
     ]
 
 
-def token_time(census: Census, rank_devices: Sequence[RankDevice], settings: Settings, plan: Plan) -> speed.TokenTime:
-    cards = [with_speeds(rank_devices[stage.ranks[0]]) for stage in plan.stages]
-    return speed.token_time(footprints_of(census, rank_devices, settings, plan), cards, plan.capacity)
-
-
 def first_fit(census: Census, rank_devices: Sequence[RankDevice], settings: Settings) -> Plan:
     """`plan`, for machines that have their speeds, without its slow search for remedies."""
     found = _place_experts(census, rank_devices, settings)
@@ -231,9 +226,9 @@ def _with_cache(
     found = fit(drafts)
     if len(drafts) == 1 or not found.capacity.drafts or not any(stage.experts for stage in found.stages):
         return found
-    plain, time = fit((0,)), token_time(census, rank_devices, settings, found)
-    best = max(range(1, drafts[0] + 1), key=time.rate) if time.missed else drafts[0]
-    pays = not time.missed or time.rate(best) >= _LEAST_GAIN * token_time(census, rank_devices, settings, plain).rate(0)
+    plain, misses = fit((0,)), found.costs.misses
+    best = max(range(1, drafts[0] + 1), key=partial(speed.rate, found)) if misses else drafts[0]
+    pays = not misses or speed.rate(found, best) >= _LEAST_GAIN * speed.rate(plain)
     if not pays or plain.capacity.max_model_len > found.capacity.max_model_len:
         return plain
     return found if best == drafts[0] else fit((best,))

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 from flashover.plan import exchanges, experts, roofline, sizes
 from flashover.plan.memory import RankFootprint
-from flashover.plan.types import Capacity, RankDevice, StepCosts
+from flashover.plan.types import Capacity, Plan, RankDevice, StepCosts
 
 # Tokens a round for 0 to 7 drafts, as InferenceX published them for sampled coding. The last is not theirs.
 TOKENS_A_ROUND = (1.0, 1.65, 2.06, 2.32, 2.47, 2.59, 2.66, 2.7)
-_DRAFT_COST = 0.31  # of a plain step, for drafting and verifying one more token, as measured on an H100
-_ROOFLINE_SHARE = 0.7  # that decoding reaches there
+_ROOFLINE_SHARE = 0.7  # that decoding reaches on an H100
 _VERIFYING_COST = 0.15  # of the time for the dense weights, likewise
 
 
@@ -33,10 +32,11 @@ class TokenTime:
     def least(self) -> float:
         return self.card + self.exchanges + self.link + self.files
 
-    def rate(self, drafts: int) -> float:
-        """The likely tokens a second. A rejected draft misses as many experts as an accepted one."""
-        computing = (self.card / _ROOFLINE_SHARE + self.exchanges) * (1 + _DRAFT_COST * drafts)
-        return TOKENS_A_ROUND[drafts] / (computing + (1 + drafts) * (self.link + self.files))
+
+def rate(plan: Plan, drafts: int | None = None) -> float:
+    """The likely tokens a second of one sequence, with so many drafts from the MTP layer, or with the plan's."""
+    drafts = plan.capacity.drafts if drafts is None else drafts
+    return TOKENS_A_ROUND[drafts] / plan.costs.seconds(1, drafts, drafts)
 
 
 def token_time(footprints: Sequence[RankFootprint], cards: Sequence[RankDevice], capacity: Capacity) -> TokenTime:

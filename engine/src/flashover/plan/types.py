@@ -89,7 +89,7 @@ class TableSplit:
 
 @dataclass(frozen=True)
 class StepCosts:
-    """The likely seconds of a decode step's parts, from which the scheduler chooses its depth."""
+    """The likely seconds of a decode step's parts, from which the planner chooses drafts, and the scheduler a depth."""
 
     fixed: float = 1.0  # for the weights that every token reads
     sequence: float = 0.0  # for one's state

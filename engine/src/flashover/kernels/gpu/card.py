@@ -1,7 +1,7 @@
 """What a card can do, settled once. Every kernel gets it as a compile-time constant."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from flashover.kernels.gpu import launcher
 
 _AMD_SHARED_MEMORY = 64 << 10  # the least of any that ROCm supports; torch does not report it for these
+_RTX_SHARED_MEMORY = 99 << 10  # of every gaming card from the RTX 30 series on
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Card:
     ptx: bool = False  # inline assembly for sm_80, and copies that overlap computing
     fp8: bool = False  # converts e4m3 in hardware
     chains: bool = False  # a kernel may start before the one before it ends
+    overlaps: bool = False  # a product runs on while its warps go further, as on Hopper
     sm: int = field(default=0, repr=False)  # 0 unless it is NVIDIA's
     instead: Callable[..., None] | None = field(default=None, repr=False, compare=False)  # called in place of a launch
 
@@ -38,11 +40,17 @@ class Card:
 
     @classmethod
     def nvidia(cls, sm: int, processors: int, shared_memory: int) -> "Card":
-        return cls(processors, shared_memory, sm >= 80, ptx=sm >= 80, fp8=sm >= 89, chains=sm >= 90, sm=sm)
+        return cls(
+            processors, shared_memory, sm >= 80, ptx=sm >= 80, fp8=sm >= 89, chains=sm >= 90, overlaps=sm == 90, sm=sm
+        )
 
     @classmethod
     def amd(cls, processors: int) -> "Card":
         return cls(processors, _AMD_SHARED_MEMORY, tensor_cores=True)
+
+    def as_rtx(self) -> "Card":
+        """Use no more of this card than an RTX 3090 has."""
+        return replace(self, shared_memory=min(self.shared_memory, _RTX_SHARED_MEMORY), fp8=False, chains=False)
 
     def roomy(self, dtype: torch.dtype) -> bool:
         """Whether large tiles fit. Without tensor cores, and in float32, they would spill out of the registers."""

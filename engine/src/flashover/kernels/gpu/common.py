@@ -44,8 +44,25 @@ def dot(CARD: constexpr, a: Val, b: Val, total: Val = None) -> Val:
 
 
 @triton.jit
+def await_products(CARD: constexpr) -> None:
+    """End each turn of a loop with this, if it multiplies what it has unpacked in registers.
+
+    Before CUDA 13.3, the assembler lets the next turn overwrite those registers while the product still reads them.
+    """
+    if CARD.overlaps:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def sigmoid(x: Val) -> Val:
+    """As exact as Triton's own, which spends as many instructions again on ranges that cannot occur here."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def silu(x: Val) -> Val:
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, prefetch, scaled, unscaled
+from flashover.kernels.gpu.common import Ptr, Val, await_products, begin, dot, prefetch, scaled, unscaled
 from flashover.kernels.gpu.matrices import load_steps, numbers_of, placed, programs_for, stepped_sums, tensors_of
 from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.int8 import Int8, Matrix
@@ -72,6 +72,8 @@ def _product_of_rows(
             inputs = tl.load(x + token[:, None] * K + k, (token[:, None] < tokens) & (whole | (k < K)), 0.0)
             w = tl.load(weight + k, whole | (k < K), 0)
             total = dot(CARD, numbers_of(CARD, w, steps, own, first + step, K, 32, inputs.dtype), inputs.T, total)
+            if line == 128 and TOKENS > 8:
+                await_products(CARD)
         total = scaled(total, scales, rows[:, None], real[:, None])
         tl.store(out + token[None, :] * N + places[:, None], total, (token[None, :] < tokens) & real[:, None])
 

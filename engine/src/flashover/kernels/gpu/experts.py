@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
+from flashover.kernels.gpu.common import Ptr, Val, await_products, begin, dot, silu
 from flashover.kernels.gpu.planes import declare_grid, load_planes, reading, share_grid, shared_bytes
 from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.gpu.unpack import RUN, load_weights, nvfp4_shortfall, prefetch_weights
@@ -113,6 +113,8 @@ def _grouped(
             else:
                 w = load_planes(CARD, codes, grid, guide, matrix, row, first, PLANES, N, DEPTH, inputs.dtype)
             total = dot(CARD, w, inputs.T, total)
+            if FORMAT.kind != "dense" and PAIRS > 8:
+                await_products(CARD)
         if FORMAT.kind == "nvfp4":
             total *= tl.load(factor + matrix)[:, None] * nvfp4_shortfall(CARD, x.dtype.element_ty)
         if PIECES > 1:

@@ -28,7 +28,7 @@ def takes_v100_kernels(card: Card, settings: Settings | None) -> bool:
 
 def v100_kernels(card: Card, launch: Launch) -> Kernels:
     """Types but float16, and sizes that the CUDA kernels cannot tile, still run in Triton, without tensor cores."""
-    card = replace(card, tensor_cores=False, ptx=False, fp8=False, chains=False)
+    card = replace(card, tensor_cores=False, ptx=False, fp8=False, chains=False, overlaps=False)
     return replace(
         triton_kernels(card),
         linear=bind(bind(dense.linear, card), launch),

@@ -7,6 +7,7 @@ import torch
 
 from flashover.kernels.gpu import indexer
 from flashover.kernels.gpu.card import Card
+from flashover.kernels.gpu.kernel_set import triton_kernels
 from flashover.kernels.graphs import collector_paused
 from flashover.kernels.v100.kernel_set import takes_v100_kernels, v100_kernels
 from flashover.plan.sharding import shard
@@ -130,6 +131,11 @@ def test_the_set_is_chosen_by_the_card_or_by_name():
     ):
         with pytest.raises(SettingsError, match=remedy):
             takes(sm, **settings)
+
+
+def test_a_large_card_lends_an_rtx_card_s_kernels_nothing():
+    (card,) = triton_kernels(Card.nvidia(90, 132, 227 << 10), Settings(kernels="rtx")).route.args
+    assert replace(card, sm=86, processors=82, overlaps=False) == Card.nvidia(86, 82, 99 << 10)
 
 
 def test_a_newer_card_lends_the_set_nothing():

@@ -308,6 +308,7 @@ spec:
                     enum:
                     - auto
                     - v100
+                    - rtx
                     type: string
                   languageModelOnly:
                     type: boolean

@@ -144,6 +144,7 @@ class Results:
             "8-bit keys": settings.kv_cache_dtype == "int8",
             f"drafts among {settings.draft_vocabulary or 0:,} tokens": settings.draft_vocabulary,
             "the V100's kernels": settings.kernels == "v100",
+            "an RTX card's kernels": settings.kernels == "rtx",
         }
         return [note for note, holds in notes.items() if holds]
 

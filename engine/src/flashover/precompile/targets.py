@@ -68,7 +68,7 @@ def compiling_kernels(
     wave = 64 if name.startswith("gfx9") else 32  # threads that run together
     triton.runtime.driver.set_active(_Absent(GPUTarget(*(("cuda", card.sm) if card.sm else ("hip", name)), wave)))
     if not takes_v100_kernels(card, settings):
-        return triton_kernels(card)
+        return triton_kernels(card, settings)
     from flashover.kernels.v100.nvrtc import Compiler  # ROCm has no cuda-bindings
 
     compiler = Compiler(card.sm, cache)

@@ -29,7 +29,7 @@ from flashover.spec.naming import setting
 
 MOST_DRAFTS = 7
 STORAGE_TYPES = ("auto", "int8")  # auto follows the activations
-KERNEL_SETS = ("auto", "v100")
+KERNEL_SETS = ("auto", "v100", "rtx")
 MEDIA_DOMAIN = r"(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\]"
 
 _FILE = Text("a file's path")
@@ -130,7 +130,7 @@ class Settings:
         local=True,
     )
     prefix_cache_size: int | None = _setting(None, Bytes(1), "The most that this folder holds. Left out, 64Gi.")
-    kernels: str = _setting("auto", Choice(KERNEL_SETS), "auto, or v100 to run the V100's kernels on a newer card.")
+    kernels: str = _setting("auto", Choice(KERNEL_SETS), "auto, or v100 or rtx to run those cards' kernels on another.")
     cache_dir: str | None = _setting(None, Text("a folder's path"), "Where compiled kernels are kept.", local=True)
     dense_dtype: str = _setting("auto", _STORAGE, "auto, or int8 to round the dense weights as they load.")
     kv_cache_dtype: str = _setting("auto", _STORAGE, "auto, or int8 to round attention's keys and values.")

@@ -158,7 +158,7 @@ class Engine(Model):
     speculative_tokens: Annotated[int, Field(ge=0, le=MOST_DRAFTS)] | None = None
     draft_vocabulary: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
     enable_prefix_caching: bool | None = None
-    kernels: Literal["auto", "v100"] | None = None
+    kernels: Literal["auto", "v100", "rtx"] | None = None
     language_model_only: bool | None = None
     max_image_tokens: Annotated[int, Field(ge=1, le=16384)] | None = None
     limit_mm_per_prompt: MediaCounts | None = None

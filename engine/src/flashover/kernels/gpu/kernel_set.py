@@ -22,9 +22,12 @@ from flashover.kernels.gpu.card import Card
 from flashover.kernels.kernel_set import Kernels, bind
 from flashover.spec.census import Census
 from flashover.spec.errors import CheckpointError
+from flashover.spec.settings import Settings
 
 
-def triton_kernels(card: Card) -> Kernels:
+def triton_kernels(card: Card, settings: Settings | None = None) -> Kernels:
+    if settings is not None and settings.kernels == "rtx":
+        card = card.as_rtx()
     return Kernels(
         place_tokens=bind(positions.place_tokens, card),
         linear=bind(dense.linear, card),

@@ -27,7 +27,7 @@ def seeded():
 @pytest.fixture(scope="session")
 def kernels():
     """On a CPU, Triton's interpreter runs the tiles of a large card."""
-    return triton_kernels(Card.of(DEVICE) if GPU else Card(processors=4, shared_memory=1 << 17, tensor_cores=True))
+    return triton_kernels(Card.of(DEVICE) if GPU else Card(processors=4, shared_memory=227 << 10, tensor_cores=True))
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from flashover.kernels.batch import CHUNK
-from flashover.kernels.gpu import indexer
+from flashover.kernels.gpu import indexer, neighbours
 from flashover.kernels.operands import AttentionState, AttentionWeights
 from tests.kernels.cases import CONFIG, GPU, TWINS, assert_close, clone, make_batch, randn
 
@@ -92,3 +94,24 @@ def compare_attention(kernels, dtype, runs, config=C, stored=clone):
 @pytest.mark.parametrize("runs", [DECODE[:4], DECODE, [(C.budget - 5, 66)]], ids=["few", "more", "prefill"])
 def test_attending(either_set, dtype, runs):
     compare_attention(either_set, dtype, runs)
+
+
+def test_neighbours_attend_together_or_alone(kernels, dtype):
+    """Parties near a sequence's start see the same keys, and those far from it share too few."""
+    config = C if GPU else replace(C, budget=64)
+    runs = [(0, 50), (config.budget - 7, 99), (3, 2), (40 * config.budget + 1, 33)]
+    compare_attention(kernels, dtype, runs, config)
+
+
+def test_a_party_lists_exactly_what_its_tokens_see(kernels):
+    config = C if GPU else replace(C, budget=64)
+    batch, capacity = make_batch([(2 * config.budget + 1, 40), (40 * config.budget, 32)])
+    state = random_state(capacity, torch.float16)
+    visible = TWINS.choose_blocks(randn(72, C.index_heads, C.index_width), state, config, batch)
+    lists = neighbours.unite(kernels.attend.args[0], visible, len(state.keys), config, batch, gain=5)
+    assert (lists.lengths > 0).tolist() == [True] * 32 + [False] * 40  # 8 tokens are too few, and the others too far
+    places, seers = (each[0, : lists.lengths[0]] for each in lists[1:])
+    for token in range(32):
+        keys = (visible[token, :, None] * C.block + torch.arange(C.block, device=visible.device)).flatten()
+        count = config.budget + (batch.positions[token] + 1) % C.block
+        assert places[seers >> token & 1 == 1].tolist() == keys[:count].tolist()

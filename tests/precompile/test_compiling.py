@@ -34,6 +34,7 @@ FILLS = {  # the type, the experts' formats, and the tensor-parallel widths
 }
 ON_TENSOR_CORES = {"dense", "mix", "grouped_experts", "attend", "score", "within_chunks", "across_chunks"}
 REPLACED = {"_mix", "_grouped", "_attend", "_score", "_within_chunks", "_across_chunks", "_step", "_try"}
+ON_LARGE_CARDS = {"_unite", "_attend_together"}
 STACKS = {"_place": 32}  # bytes that are no spill: the library's sine reduces large angles in an array
 SUMS = {"_add_parts", "_sum_with_peers"}  # tests/comm compiles these
 
@@ -112,14 +113,15 @@ def test_the_v100s_kernels_fit_and_use_the_tensor_cores(filled, architecture, tm
     assert faults == []
     in_cuda = {path.stem for path in SOURCES.glob("*.cu")}
     assert in_cuda > ON_TENSOR_CORES
-    assert {entry.name for entry in entries} == triton_kernel_names() - REPLACED | in_cuda
+    assert {entry.name for entry in entries} == triton_kernel_names() - REPLACED - ON_LARGE_CARDS | in_cuda
 
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "sm90", "sm86"])
 def test_every_triton_kernel_fits_the_shared_memory(filled, architecture):
     entries = filled[1](architecture)
     assert [entry.name for entry in entries if triton_shared_memory(entry) > CARDS[architecture].shared_memory] == []
-    assert {entry.name for entry in entries} == triton_kernel_names()
+    unused = set() if architecture == "sm90" else ON_LARGE_CARDS
+    assert {entry.name for entry in entries} == triton_kernel_names() - unused
 
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942"])
@@ -173,3 +175,43 @@ def test_no_step_needs_a_kernel_that_the_warm_up_missed(architecture, kind, form
     found = cross_compile("surprise", architecture, tmp_path, kind, formats, drafts, savings)
     assert found["missed"] == found["on_host"] == []
     assert found["known"] > 50
+
+
+def loops_with_products(entry, folder):
+    """Yield the instructions of each innermost loop that has one of Hopper's products."""
+    found = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?(.*?) ?;", dump(entry, "-sass", folder))
+    code = {int(address, 16): text for address, text in found}
+    for end, text in code.items():
+        if (jump := re.match(r"BRA.* 0x([0-9a-f]+)", text)) and (start := int(jump[1], 16)) < end:
+            body = [code[address] for address in range(start, end, 16)]
+            if any(text.startswith("HGMMA") for text in body):
+                yield body
+
+
+def overwrites_an_operand(loop):
+    """Whether an instruction writes a register that a product may still be reading, in this turn or the next."""
+    groups = [set()]  # the registers of each group of products in flight. The last group is still open
+    for text in 2 * loop:
+        if text.startswith("HGMMA"):
+            if operand := re.match(r"\S+ R\d+, R(\d+),", text):
+                groups[-1].update(range(int(operand[1]), int(operand[1]) + 4))
+            groups += [set()] * ("gsb0" in text)
+        elif text.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(text.split()[-1], 16) :]
+        elif (written := re.match(r"\S+ R(\d+),", text)) and any(int(written[1]) in group for group in groups):
+            return True
+    return False
+
+
+def test_a_product_s_registers_are_seen_to_be_overwritten():
+    product, write = "HGMMA.64x8x16 R24, R8, gdesc[UR8], R24, gsb0", "HMUL2 R9, R2, R3"
+    assert overwrites_an_operand([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x1"])
+    assert not overwrites_an_operand([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x0"])
+
+
+def test_no_product_on_hopper_has_its_operand_overwritten(filled, tmp_path):
+    """A card shows this only now and then, as a few wrong rows."""
+    products = (entry for entry in filled[1]("sm90") if entry.name in REPLACED | ON_LARGE_CARDS | {"_product"})
+    loops = [(entry.name, loop) for entry in products for loop in loops_with_products(entry, tmp_path)]
+    assert {name for name, _ in loops} >= {"_grouped", "_product", "_attend_together"}
+    assert [name for name, loop in loops if overwrites_an_operand(loop)] == []

@@ -22,6 +22,7 @@ from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, remember, silu
 from flashover.kernels.gpu.deltanet_parts import (
     convolved,
+    convolved_in_row,
     gated_norm,
     gates,
     head_state,
@@ -90,7 +91,11 @@ def _convolve(
     channels = tl.program_id(0) * C.key_width + tl.arange(0, C.key_width)[None, :]
     if C.channels % C.key_width != 0:
         channels = tl.minimum(channels, C.channels - 1)
-    x = convolved(projected + token * token_stride(C), ring, taps, channels, position, offset, inside, C, LENGTH)
+    own = projected + token * token_stride(C)
+    if tl.min(offset) >= C.taps - 1:  # nearly always, and so the ring costs nothing
+        x = convolved_in_row(own, taps, channels, inside, C)
+    else:
+        x = convolved(own, ring, taps, channels, position, offset, inside, C, LENGTH)
     if tl.program_id(0) < 2 * C.key_heads:
         x = unit(x)
     tl.store(mixed + token * C.channels + channels, x, inside)

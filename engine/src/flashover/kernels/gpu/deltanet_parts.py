@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from flashover.kernels.gpu.common import Ptr, Val, dot, earlier, inverse_rms, silu
+from flashover.kernels.gpu.common import Ptr, Val, dot, earlier, inverse_rms, sigmoid, silu
 from flashover.spec.config import DeltaNetConfig
 
 
@@ -22,6 +22,19 @@ def convolved(
     for back in tl.static_range(1, constexpr(C.taps)):
         x = earlier(own + channels, token_stride(C), ring + channels, position, before, back, mask, LENGTH, C.channels)
         total += x * tl.load(taps + (C.taps - 1 - back) * C.channels + channels)
+    return silu(total)
+
+
+@triton.jit
+def convolved_in_row(own: Ptr, taps: Ptr, channels: Val, mask: Val, C: constexpr) -> Val:
+    """For tokens whose inputs all lie in their row. These are loaded first, since each tap passes a barrier."""
+    inputs, weights = (), ()
+    for back in tl.static_range(constexpr(C.taps)):
+        inputs += (tl.load(own - back * token_stride(C) + channels, mask, 0.0),)  # type: ignore[assignment]
+        weights += (tl.load(taps + (C.taps - 1 - back) * C.channels + channels),)  # type: ignore[assignment]
+    total = 0.0
+    for back in tl.static_range(constexpr(C.taps)):
+        total += inputs[back].to(tl.float32) * weights[back]  # type: ignore[misc]
     return silu(total)
 
 
@@ -65,7 +78,7 @@ def gates(own: Ptr, rate: Val, bias: Val, head: Val, mask: Val, C: constexpr) ->
 @triton.jit
 def gated_norm(o: Val, z: Val, norm: Val, C: constexpr, EPSILON: constexpr) -> Val:
     z = z.to(tl.float32)
-    return o * inverse_rms(o, C.value_width, EPSILON) * norm * (tl.sigmoid(z) if C.gate == "sigmoid" else silu(z))
+    return o * inverse_rms(o, C.value_width, EPSILON) * norm * (sigmoid(z) if C.gate == "sigmoid" else silu(z))
 
 
 @triton.jit

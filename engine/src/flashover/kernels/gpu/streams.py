@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, scaled, silu, sum_parts
+from flashover.kernels.gpu.common import Ptr, Val, begin, dot, inverse_rms, prefetch, scaled, sigmoid, silu, sum_parts
 from flashover.kernels.gpu.dense import widen
 from flashover.kernels.gpu.matrices import numbers_of, tensors_of
 from flashover.kernels.gpu.sizes import cdiv, power_of_2
@@ -79,7 +79,7 @@ def _mix(
         weights = numbers_of(CARD, tile, steps, tl.where(real, features, 0), step, RANK, 32, low.dtype)
         logits = dot(CARD, low, weights.T, logits)
     logits = scaled(logits, scales, features[None, :], real[None, :])
-    mean = tl.sum(tl.reshape(tl.sigmoid(logits) * x.to(tl.float32), (TOKENS, lanes, COLUMNS)), 1) / STREAMS
+    mean = tl.sum(tl.reshape(sigmoid(logits) * x.to(tl.float32), (TOKENS, lanes, COLUMNS)), 1) / STREAMS
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + token * HIDDEN + columns, mean, (token < tokens) & (columns < HIDDEN))
 

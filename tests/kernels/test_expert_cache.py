@@ -107,8 +107,9 @@ def test_the_products_give_the_same_bits_wherever_their_experts_lie(either_set, 
     routing = routed(either_set, random_parts(tokens, experts), experts, dtype)
     found, expected = torch.full((2, experts.active, tokens, hidden), torch.nan, device=DEVICE)
     either_set.run_experts(x, routing, held, gate_up, down, expected)
-    places = ExpertCache(store, either_set).locate(0, routing, batch)
-    either_set.run_experts(x, replace(routing, places=places), held, *store.stacks(0), found)
+    sources, places = ExpertCache(store, either_set).locate(0, routing, batch)
+    routing = replace(routing, places=places, sources=sources, settled=True)  # hits may then overtake the copies
+    either_set.run_experts(x, routing, held, *store.stacks(0), found)
     assert torch.equal(found, expected) and expected.any()
     assert store.record == record_bytes(config, census.experts[0], 2)
 

@@ -73,11 +73,13 @@ def test_a_token_that_is_not_finite_still_gets_real_experts(kernels, poison):
     assert len(set(experts) & set(range(config.count))) == config.active
 
 
-def compare(kernels, dtype, form, tokens, hidden, config, held=None, down_form=None):
+def compare(kernels, dtype, form, tokens, hidden, config, held=None, down_form=None, chosen=None):
     held = held or range(config.count)
     gate_up = random_stack(form, 2 * len(held), config.width, hidden, dtype)
     down = random_stack(down_form or form, len(held), hidden, config.width, dtype)
     x, parts, outputs = randn(tokens, hidden, dtype=dtype), random_parts(tokens, config), []
+    if chosen is not None:
+        parts[0, range(tokens), chosen] += 30
     for each in (kernels, TWINS):
         out = torch.full((config.active, tokens, hidden), torch.nan, device=DEVICE)
         stacks = (each.arrange_experts(stack, dtype) for stack in (gate_up, down))
@@ -95,6 +97,19 @@ def test_experts(either_set, dtype, form, tokens):
         compare(
             either_set, dtype, FORMATS[form], min(tokens, 20), 128, replace(CONFIG.experts, count=3, active=2, width=64)
         )
+
+
+@pytest.mark.parametrize("sizes", [(16, 17, 32, 33, 64, 65, 0, 1), (32, 33, 64, 65, 128, 129, 160, 1)])
+def test_each_group_takes_a_tile_that_holds_it(kernels, sizes):
+    chosen = [expert for expert, size in enumerate(sizes) for _ in range(size)]
+    config = replace(CONFIG.experts, count=len(sizes), active=1, width=64)
+    compare(kernels, torch.float16, NVFP4, len(chosen), 128, config, chosen=chosen)
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize("form", ["nvfp4", "int4 by 32"])
+def test_rows_long_enough_to_be_spread_among_threads(kernels, form, tokens):
+    compare(kernels, torch.float16, FORMATS[form], tokens, 512, replace(CONFIG.experts, count=8, active=1, width=128))
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -89,6 +89,8 @@ class Routing:
     # [held experts or more] int64, for experts in records: how far each lies from the record that the stacks show, in
     # units of RECORD_UNIT. It may be on the card or in pinned host memory.
     places: Tensor | None = None
+    sources: Tensor | None = None  # like `places`. Where the two differ, the latest launch copies the record
+    settled: bool = False  # apart from those copies, all that the products read is older than the latest launch
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class Experts:
         routing = kernels.route(kernels.linear_parts(x, self.project), self.config, self.counts, x.dtype)
         parts = x.new_empty(1 + self.config.active, *x.shape, dtype=self.output_type)
         kernels.linear(routing.shared, self.shared_down, parts[0])
-        if self.cache:
-            routing = replace(routing, places=self.cache.locate(self.layer, routing, batch))
+        sources, places = self.cache.locate(self.layer, routing, batch) if self.cache else (None, None)
+        routing = replace(routing, places=places, sources=sources, settled=True)
         kernels.run_experts(x, routing, self.held, self.gate_up, self.down, parts[1:])
         return parts

@@ -1,6 +1,6 @@
 """Keeps the experts that steps use on the card. It decides only how soon an expert is read, and never what is read.
 
-Nothing here waits for the device. The host knows how many berths there are, and only the device knows who has them.
+The host knows how many berths there are, and only the device knows who has them. Only a streamed step waits to ask.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ from torch import Tensor
 from flashover.kernels.batch import Batch
 from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.operands import Routing
+from flashover.model.expert_stream import ExpertStream
 from flashover.offload.expert_store import ExpertStore
 from flashover.offload.records import send
 
@@ -23,8 +24,7 @@ class ExpertCache:
         self._sizes = Counter(map(store.directory.size_of, range(store.split.berths)))  # of berths that are not lent
         self.complete = False  # every expert has a berth
         self._side = torch.cuda.Stream(priority=-1) if store.origin.is_cuda else None
-        self._staging: Tensor | None = None  # places, [2, berths], while a step streams
-        self._staged = self._directory.places.new_zeros(2, self._directory.lanes)
+        self._stream: ExpertStream | None = None
 
     @property
     def size(self) -> int:
@@ -41,20 +41,15 @@ class ExpertCache:
     def may_complete(self) -> bool:
         return len(self._directory.owners) >= self.store.count
 
-    def locate(self, layer: int, routing: Routing, batch: Batch) -> Tensor:
-        """Return the places from which a layer's products are to read its experts."""
+    def locate(self, layer: int, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the `sources` and the `places` for a layer's routing."""
         directory, layer = self._directory, self.store.layers.index(layer)
-        if batch.on_card:
-            return directory.places[directory.of_layer(layer)]
-        if self._staging is not None:
-            if self._side:
-                torch.cuda.current_stream().wait_stream(self._side)
-            if layer + 1 < directory.layers:
-                self._stage(layer + 1, self._staging)
-            return self._staged[layer % 2]
+        if batch.on_card or self._stream:
+            places = self._stream.locate(layer) if self._stream else directory.places[directory.of_layer(layer)]
+            return places, places
         self._kernels.admit_experts(directory, layer, routing, batch)
         self._bring(layer, directory.sources, directory.targets)
-        return directory.targets
+        return directory.sources, directory.targets
 
     def spoil_if_failed(self, streams: Tensor) -> None:
         """NaN fails a step's requests, where experts that never came from the files would give them wrong tokens."""
@@ -63,16 +58,15 @@ class ExpertCache:
 
     @contextmanager
     def streaming(self, staging: Tensor) -> Iterator[None]:
-        """For a step that uses nearly every expert: copy each layer's missing ones while the layer before it runs.
+        """For a step that uses nearly every expert, and so need not wait for the router to name them.
 
         They pass through `staging`, an even number of records, and so the cache keeps what decoding needs.
         """
-        self._staging = self.store.places_of(staging).view(2, -1)
-        self._stage(0, self._staging)
+        self._stream = ExpertStream(self.store, self._kernels, self._side, staging.view(2, -1))
         try:
             yield
         finally:
-            self._staging = None
+            self._stream = None
 
     def lend(self, berths: range) -> None:
         """Give up berths. Their experts move to others, so that the least used of all are those that leave."""
@@ -132,18 +126,6 @@ class ExpertCache:
         owners[torch.where(enters, berths, len(directory.owners))] = experts
         directory.owners.copy_(owners[:-1])
         return enters, directory.berths[berths]
-
-    def _stage(self, layer: int, staging: Tensor) -> None:
-        """Those for which the buffer has no room are read where they live."""
-        directory, buffer = self._directory, staging[layer % 2]
-        if self._side:
-            self._side.wait_stream(torch.cuda.current_stream())  # the layer before last has read this buffer by then
-        with torch.cuda.stream(self._side):
-            places = directory.places[directory.of_layer(layer)]
-            missing = places == directory.homes[directory.of_layer(layer)]
-            turns = missing.cumsum(0) - 1
-            enters, own = missing & (turns < len(buffer)), buffer[turns.clamp(0, len(buffer) - 1)]
-            self._bring(layer, places, torch.where(enters, own, places, out=self._staged[layer % 2]))
 
     def _bring(self, layer: int, sources: Tensor, targets: Tensor) -> None:
         if self.store.files:

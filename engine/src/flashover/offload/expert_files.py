@@ -62,6 +62,10 @@ class ExpertFiles:
     def homes(self, layer: int) -> Tensor:
         return self._home(layer % 2) + self._units * torch.arange(len(self.experts), device=self.bounds.device)
 
+    def at_home(self, place: int, size: int) -> Tensor:
+        start = self.landing.start + (place - self._first) * RECORD_UNIT
+        return self._memory.data[start : start + size]
+
     def start(self, checkpoint: Checkpoint, dtype: str) -> None:
         """The reader gets ready while the rank loads its layers."""
         if checkpoint.inventory is None:

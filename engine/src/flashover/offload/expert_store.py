@@ -77,8 +77,12 @@ class ExpertStore:
         first = place_of(memory.data_ptr(), self.origin)
         return memory, send([first + start // RECORD_UNIT for start in starts], memory.device)
 
-    def places_of(self, records: Tensor) -> Tensor:
-        return self._run(place_of(records.data_ptr(), self.origin), *records.shape)
+    def at_home(self, place: int, size: int) -> Tensor:
+        """Return so many bytes of host memory, from an expert's home on."""
+        start = (place - self._first_home) * RECORD_UNIT
+        if self.files and not 0 <= start < len(self._host.data):
+            return self.files.at_home(place, size)
+        return self._host.data[start : start + size]
 
     def stacks(self, layer: int) -> list[Packed]:
         return self._layouts[self._census.formats_of(layer)].stacks(self.origin)

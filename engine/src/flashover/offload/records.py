@@ -6,6 +6,7 @@ Kernels find a record by its place: its distance from a record of zeros on the c
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,9 +77,10 @@ def new_records(count: int, size: int, device: torch.device) -> Tensor:
     return memory[-memory.data_ptr() % RECORD_UNIT :][: count * size].view(count, size)
 
 
-def send(numbers: Sequence[int], device: torch.device) -> Tensor:
+def send(numbers: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
     """Return int64 on the device, without waiting for the work that is queued there."""
-    return torch.tensor(numbers, dtype=torch.int64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    own = torch.as_tensor(numbers, dtype=torch.int64)
+    return (own.pin_memory() if device.type == "cuda" else own).to(device, non_blocking=True)
 
 
 def place_of(address: int, origin: Tensor) -> int:

@@ -144,6 +144,11 @@ def _look_up_assembly(words: int, shared: bool) -> str:
     return f"{{ .reg .b64 a; mad.wide.u32 a, $2, {4 * words}, $1; ld.global.nc.b32 $0, [a]; }}"
 
 
+@triton.constexpr_function
+def _look_up_four_assembly() -> str:
+    return "{ .reg .b32 a; mov.u32 a, shared_grid; mad.lo.u32 a, $2, 8, a; ld.shared.v2.b32 {$0, $1}, [a]; }"
+
+
 @triton.jit
 def declare_grid(CARD: constexpr, P: constexpr) -> None:
     """Call this once, at a kernel's start. Triton has no shared memory for the asking.
@@ -211,15 +216,19 @@ def _elements(
 
 
 @triton.jit
-def _look_up(CARD: constexpr, grid: Ptr, guide: Ptr, codes: Val, P: constexpr) -> Val:
+def _look_up(CARD: constexpr, grid: Ptr, guide: Ptr, codes: Val, P: constexpr, FEW: constexpr) -> Val:
     """Triton would move a plain load's result between threads, and try to start it in an earlier step."""
     rows: constexpr = codes.shape[0]
     runs: constexpr = codes.shape[1]
     each: constexpr = 8 // codes.shape[2]
-    if each > 1:
+    whole: constexpr = FEW and each == 2 and shared_bytes(CARD, P) > 0  # a thread then needs all of an entry
+    if each > 1 and not whole:
         codes = tl.reshape(tl.broadcast_to(codes[:, :, :, None], (rows, runs, 8 // each, each)), (rows, runs, 8))
     lane = tl.arange(0, 8)[None, None, :]
-    if shared_bytes(CARD, P) > 0:
+    if whole:
+        a, b = tl.inline_asm_elementwise(_look_up_four_assembly(), "=r,=r,r", [codes], (tl.int32, tl.int32), True, 1)
+        pairs = tl.reshape(tl.join(a, b), (rows, runs, 8))
+    elif shared_bytes(CARD, P) > 0:
         offsets = tl.load(guide.to(tl.pointer_type(tl.int32)) + 16 + lane)
         pairs = tl.inline_asm_elementwise(_look_up_assembly(each, True), "=r,r,r", [offsets, codes], tl.int32, True, 1)
     elif CARD.ptx:
@@ -233,7 +242,7 @@ def _look_up(CARD: constexpr, grid: Ptr, guide: Ptr, codes: Val, P: constexpr) -
 @triton.jit
 def _sixteen(
     CARD: constexpr, weights: Ptr, grid: Ptr, guide: Ptr, row: Val, column: Val, loaded: Val, P: constexpr,
-    AHEAD: constexpr, N: constexpr, DTYPE: constexpr,
+    AHEAD: constexpr, N: constexpr, DTYPE: constexpr, FEW: constexpr,
 ) -> Val:  # fmt: skip
     """Return [rows, runs, 16]."""
     scale = decode_scale(_elements(weights, row, column, loaded, member(P, "scale"), AHEAD, N), member(P, "scale_type"))
@@ -259,7 +268,7 @@ def _sixteen(
         high = _elements(weights, row, column, loaded, member(P, "high"), AHEAD, N)
         codes |= high << P.low.bits
     if P.grid_bytes:
-        levels = _look_up(CARD, grid, guide, codes, P)
+        levels = _look_up(CARD, grid, guide, codes, P, FEW)
         if P.signs.bits:
             levels ^= _words(weights, row, column, loaded, member(P, "signs"), AHEAD, N) << 15 & -0x7FFF8000
 
@@ -288,15 +297,15 @@ def _sixteen(
 @triton.jit
 def load_planes(
     CARD: constexpr, words: Ptr, grid: Ptr, guide: Ptr, matrix: Val, row: Val, first: Val, P: constexpr,
-    N: constexpr, DEPTH: constexpr, DTYPE: constexpr,
+    N: constexpr, DEPTH: constexpr, DTYPE: constexpr, FEW: constexpr = False,
 ) -> Val:  # fmt: skip
     """Return DEPTH columns from `first` on, for the given row of each given matrix. `first` may be [rows, 1]."""
     weights = words + matrix * (N * P.words)
     run = first // 64 + tl.arange(0, DEPTH // 64)[None, :]
     column = 64 * run.to(tl.uint32)  # dividing a signed one is slower
     loaded = tl.load(guide.to(tl.pointer_type(tl.uint32)) + 24 + run)
-    a = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 0, N, DTYPE)
-    b = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 16, N, DTYPE)
-    c = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 32, N, DTYPE)
-    d = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 48, N, DTYPE)
+    a = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 0, N, DTYPE, FEW)
+    b = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 16, N, DTYPE, FEW)
+    c = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 32, N, DTYPE, FEW)
+    d = _sixteen(CARD, weights, grid, guide, row, column, loaded, P, 48, N, DTYPE, FEW)
     return tl.reshape(tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), (0, 1, 4, 3, 2)), (row.shape[0], DEPTH))

@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.common import Ptr, Val, decode_e4m3, prefetch
+from flashover.kernels.gpu.common import Ptr, Val, decode_e4m3
 from flashover.kernels.gpu.planes import arrange_blocks
 from flashover.kernels.twins import experts as twin
 from flashover.weights.packed import Packed
@@ -89,12 +89,18 @@ def _scale_assembly(dtype: tl.dtype) -> str:
 
 @triton.constexpr_function
 def _e2m1_assembly(dtype: tl.dtype, nibble: int) -> str:
-    """Two codes at once: put the sign and the three other bits where the type has them, and scale."""
-    shift, mask, kind = (3, "0x0E000E00", "f16x2") if dtype == tl.float16 else (6, "0x01C001C0", "bf16x2")
-    return (
-        f"{{ .reg .b32 s, m, z; shl.b32 s, $1, {12 - 4 * nibble}; shr.b32 m, s, {shift}; and.b32 s, s, 0x80008000; "
-        f"lop3.b32 m, m, {mask}, s, 0xEA; mov.b32 z, 0x80008000; fma.rn.{kind} $0, m, $2, z; }}"
-    )
+    """Two codes at once: put the sign and the three other bits where the type has them, and scale.
+
+    In bfloat16 the two places do not overlap, so one product copies a code to both.
+    """
+    if dtype == tl.float16:
+        move = f"shl.b32 m, $1, {9 - 4 * nibble}" if nibble < 3 else "shr.b32 m, $1, 3"
+        place = f"shl.b32 s, $1, {12 - 4 * nibble}; and.b32 s, s, 0x80008000; lop3.b32 m, m, 0x0E000E00, s, 0xEA"
+    else:
+        move = f"shr.b32 s, $1, {8 * (nibble // 2)}; and.b32 s, s, {0x000F000F << 4 * (nibble % 2)}"
+        place = f"mul.lo.u32 m, s, {0x1040 >> 4 * (nibble % 2)}; and.b32 m, m, 0x81C081C0"
+    kind = "f16x2" if dtype == tl.float16 else "bf16x2"
+    return f"{{ .reg .b32 s, m, z; {move}; {place}; mov.b32 z, 0x80008000; fma.rn.{kind} $0, m, $2, z; }}"
 
 
 @triton.constexpr_function
@@ -153,20 +159,6 @@ def _int4_columns(
     else:
         values = (((words >> 4 * NIBBLE & 15) - zero).to(tl.float32) * scale.to(tl.float32)).to(DTYPE)
     return values
-
-
-@triton.jit
-def prefetch_weights(
-    CARD: constexpr, codes: Ptr, scales: Ptr, matrix: Val, row: Val, FORMAT: constexpr, N: constexpr, K: constexpr
-) -> None:
-    """Fetch whole rows of four-bit weights. A line holds four runs, and eight neighbours share out the scales."""
-    if FORMAT.kind == "nvfp4" or FORMAT.kind == "int4":
-        runs: constexpr = triton.cdiv(K, 64)
-        words: constexpr = runs if FORMAT.kind == "nvfp4" else triton.cdiv(32 * runs, FORMAT.block[1])
-        run = tl.minimum(4 * tl.arange(0, triton.next_power_of_2(runs // 4 + 1)), runs - 1)[None, :]
-        word = row[:, None] % 8 + 8 * tl.arange(0, triton.next_power_of_2(triton.cdiv(words, 8)))[None, :]
-        prefetch(CARD, codes + ((matrix * N + row)[:, None] * runs + run) * 16)
-        prefetch(CARD, scales + (matrix[:, None] * words + tl.minimum(word, words - 1)) * N + row[:, None])
 
 
 @triton.jit

@@ -74,6 +74,14 @@ class Stage:
             self.expert_cache.spoil_if_failed(streams)
         return streams
 
+    def try_each_kind(self, streams: Tensor, batch: Batch) -> None:
+        """Run one layer with each kind of mixer. That has a step's products, in a small part of its time."""
+        self.expert_counts.zero_()
+        for layer in {type(layer.mixer): layer for layer in self.layers if layer.ple is None}.values():
+            layer(streams, None, batch)
+        if self.drafter is not None:
+            self.drafter.remember(streams, batch)
+
     def keep(self, slots: Tensor, counts: Tensor) -> None:
         """Let the first `counts` tokens of each slot's last verified row stand. The others leave no trace."""
         for mixer in self._mixers():

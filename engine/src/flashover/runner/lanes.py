@@ -18,6 +18,8 @@ from flashover.wire.steps import Row
 
 Progress = Callable[[str, int, int], None]
 
+_PACED_SIZES = [eighths << power for power in range(3, 9) for eighths in range(9, 16)]  # tokens, as `Pace` rounds them
+
 
 class Lanes:
     def __init__(self, stage: Stage, capacity: Capacity, device: torch.device, pictures: bool = False) -> None:
@@ -49,6 +51,8 @@ class Lanes:
                 self.stage.logits(streams)
             finish_work(self.slots.device)
         token_seconds = (time.monotonic() - began) / largest
+        if self.slots.device.type == "cuda":
+            self._load_products(min(largest, longest))
         progress("Compiling kernels", len(counts), len(counts))
         works = self.works()
         for done, (work, *shape) in enumerate(works):
@@ -59,3 +63,9 @@ class Lanes:
                 work(*shape)
         progress("Capturing graphs", len(works), len(works))
         return token_seconds
+
+    def _load_products(self, most: int) -> None:
+        """cuBLAS loads a kernel when a size first needs it, which would hold streams up for tens of milliseconds."""
+        for count in (size for size in _PACED_SIZES if size <= most):
+            batch = self.slots.batch(self.slots.layout([Row(self.slots.spare, count)]), count)
+            self.stage.try_each_kind(self.decode.streams.new_zeros(count, *self.decode.streams.shape[1:]), batch)

@@ -27,7 +27,7 @@ class Pace:
         return max(_LEAST_PATIENCE, self._decoding / 2)
 
     def budget(self, decoding: int) -> int:
-        """Steps come in few sizes, since cuBLAS pauses to load other kernels for each one that it has not met."""
+        """Steps come in the few sizes that the warm-up has met, since cuBLAS pauses to load kernels for others."""
         total = self.tokens + decoding
         return total - total % (1 << self.tokens.bit_length() - 4) - decoding
 

@@ -15,6 +15,7 @@ from flashover.wire.requests import Update
 from flashover.wire.steps import Limits
 
 _LEAST_COST = 6  # prompt tokens that launching one part is worth, however small the picture
+_SLOWNESS = 1.5  # how much longer the tower takes for an operation than a paced step does
 
 
 @dataclass
@@ -122,7 +123,7 @@ class Sight:
                 continue
             assert vision is not None
             each = part_operations(vision, picture.span, len(picture.starts)) / self._limits.token_operations
-            each = max(each, _LEAST_COST)
+            each = max(_SLOWNESS * each, _LEAST_COST)
             parts = self._parts if allowed is None else max(int((allowed - spent) / each), allowed and not spent)
             new = picture.digest not in self._held
             if not parts or (new and picture.tokens + sum(x.picture.tokens for x in self._held.values()) > self._room):

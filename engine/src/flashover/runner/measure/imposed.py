@@ -117,6 +117,6 @@ class Imposer:
     def _route(
         self, route: Route, layer: int, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype
     ) -> Routing:
-        chosen = self._chosen[:, layer]
+        chosen = self._chosen[: parts.shape[1], layer]  # the warm-up also runs single layers, with fewer tokens
         parts[0].scatter_add_(1, chosen, self._lead.expand_as(chosen))
         return route(parts, config, counts, dtype)

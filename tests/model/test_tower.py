@@ -84,12 +84,19 @@ def test_float16_survives_activations_that_it_cannot_hold():
     assert not expected_rows(model.half(), image).isfinite().all()
 
 
+def with_weights_in(dtype, model):
+    """As loading does. `model.to` would also round the rotary frequencies."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return model
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_at_the_real_geometry_the_error_is_no_more_than_transformers_own(dtype):
-    model, image = oracle({}, 2560).to(dtype).float(), noise(1111, 777)
+    model, image = with_weights_in(torch.float32, with_weights_in(dtype, oracle({}, 2560))), noise(1111, 777)
     expected, found = expected_rows(model, image), rows(ours(model, {}, dtype, on_card=False), image)
-    own = error(expected_rows(model.to(dtype), image), expected)
+    own = error(expected_rows(with_weights_in(dtype, model), image), expected)
     print(f"{dtype}: {error(found, expected):.2%}, and transformers {own:.2%}")
     assert error(found, expected) <= own
 

@@ -1,11 +1,12 @@
 import sys
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 
 from flashover.plan.depth import depths, most_drafts
+from flashover.scheduler.pace import Pace
 from flashover.wire.requests import Request
-from flashover.wire.steps import RowResult, StepResult
+from flashover.wire.steps import Limits, RowResult, StepResult
 from tests.scheduler.fake_runner import alone
 from tests.scheduler.rig import Rig, request
 
@@ -96,6 +97,14 @@ def test_the_first_paced_prompt_is_fast_though_each_new_size_of_step_costs_time(
     gap, seconds, sizes = flow(cost)
     assert gap < 0.15 and len(sizes) < 8
     assert 8 * cost(8192) / seconds > 0.7
+
+
+def test_a_paced_step_has_one_of_eight_sizes_to_a_doubling_whatever_the_streams_add():
+    pace = Pace(Limits(1, 1, 1, 1, 8192))
+    sizes = {eighths << power for power in range(10) for eighths in range(8, 16)}
+    for pace.tokens, streams in product(range(32, 4096, 5), (1, 7, 32, 64, 500)):
+        assert 0.75 * pace.tokens < pace.budget(streams) <= pace.tokens
+        assert streams > pace.tokens or streams + pace.budget(streams) in sizes
 
 
 def test_a_host_that_is_slow_to_launch_does_not_shrink_the_steps_to_nothing():

@@ -27,9 +27,12 @@ class Pace:
         return max(_LEAST_PATIENCE, self._decoding / 2)
 
     def budget(self, decoding: int) -> int:
-        """Steps come in the few sizes that the warm-up has met, since cuBLAS pauses to load kernels for others."""
+        """Steps come in few sizes, since cuBLAS pauses to load kernels for new ones. The warm-up meets the usual ones.
+
+        A crowd of streams does not make the rounding coarser, or it would leave the prompts nothing.
+        """
         total = self.tokens + decoding
-        return total - total % (1 << self.tokens.bit_length() - 4) - decoding
+        return total - total % (1 << min(total, 2 * self.tokens).bit_length() - 4) - decoding
 
     def record(self, prompt_tokens: int, sent: float, now: float, forward: bool = True) -> None:
         """Take in a step's result. One that only draws has no `forward` pass, and says nothing of the others."""

@@ -224,6 +224,13 @@ def test_bad_flags_are_refused_before_any_engine_starts(on_an_h100, monkeypatch,
     assert (on_an_h100, {file.name: file.read_text() for file in tmp_path.iterdir()}) == ([], {"old": "kept"})
 
 
+@pytest.mark.parametrize("kernels, note", [("v100", "the V100's kernels"), ("rtx", "an RTX card's kernels")])
+def test_a_kernel_set_is_named_only_where_a_card_ran_it(kernels, note):
+    for device, notes in ("NVIDIA H100", [note]), ("CPU", []):
+        results = Results(Settings(kernels=kernels), None, "", {}, Hardware(device, "float16", 1e9, 1e9))
+        assert results.conditions == ["float16", *notes]
+
+
 def test_the_chart_is_well_formed_whatever_the_model_is_called():
     results = Results(Settings('</text><script a="&\x00\udcff'), None, "", {}, Hardware("CPU", "float32", 1e9, 1e9))
     for workload, rate in zip(workloads.WORKLOADS, (25.0, 300.0), strict=False):

@@ -134,6 +134,7 @@ class Results:
     def conditions(self) -> list[str]:
         """Whatever a reader must know to compare the figures with others."""
         settings = self.settings
+        kernels = None if self.hardware and self.hardware.device == "CPU" else settings.kernels
         notes = {
             "random weights": self.random_weights,
             "mixed routing": self.imposed.routing == "mixed",
@@ -143,8 +144,8 @@ class Results:
             "8-bit dense weights": settings.dense_dtype == "int8",
             "8-bit keys": settings.kv_cache_dtype == "int8",
             f"drafts among {settings.draft_vocabulary or 0:,} tokens": settings.draft_vocabulary,
-            "the V100's kernels": settings.kernels == "v100",
-            "an RTX card's kernels": settings.kernels == "rtx",
+            "the V100's kernels": kernels == "v100",
+            "an RTX card's kernels": kernels == "rtx",
         }
         return [note for note, holds in notes.items() if holds]
 

@@ -6,6 +6,7 @@ import torch
 from flashover.kernels.batch import CHUNK
 from flashover.kernels.gpu import indexer, neighbours
 from flashover.kernels.operands import AttentionState, AttentionWeights
+from flashover.plan.depth import most_drafts
 from tests.kernels.cases import CONFIG, GPU, TWINS, assert_close, clone, make_batch, randn
 
 pytestmark = pytest.mark.slow
@@ -101,6 +102,14 @@ def test_neighbours_attend_together_or_alone(kernels, dtype):
     config = C if GPU else replace(C, budget=64)
     runs = [(0, 50), (config.budget - 7, 99), (3, 2), (40 * config.budget + 1, 33)]
     compare_attention(kernels, dtype, runs, config)
+
+
+def test_a_token_with_its_drafts_is_no_party(kernels):
+    """In one product, a draft's NaN would spoil the tokens before it."""
+    batch, capacity = make_batch([(C.budget, most_drafts(1) + 1)])
+    state = random_state(capacity, torch.float16)
+    visible = TWINS.choose_blocks(randn(len(batch.slots), C.index_heads, C.index_width), state, C, batch)
+    assert not neighbours.unite(kernels.attend.args[0], visible, len(state.keys), C, batch, gain=1).lengths.any()
 
 
 def test_a_party_lists_exactly_what_its_tokens_see(kernels):

@@ -10,6 +10,7 @@ from flashover.offload.directory import Directory
 from flashover.offload.expert_store import ExpertStore
 from flashover.offload.pinned import HostMemory, map_bytes
 from flashover.offload.records import new_records, place_of
+from flashover.plan.experts import FILE_COST
 from flashover.plan.sizes import record_bytes
 from flashover.plan.types import ExpertSplit
 from flashover.spec.formats import NVFP4, ExpertFormats
@@ -112,6 +113,19 @@ def test_the_products_give_the_same_bits_wherever_their_experts_lie(either_set, 
     either_set.run_experts(x, routing, held, *store.stacks(0), found)
     assert torch.equal(found, expected) and expected.any()
     assert store.record == record_bytes(config, census.experts[0], 2)
+
+
+def test_an_unused_expert_from_the_files_gives_way_only_to_one_that_is_used_again():
+    directory, (batch, _) = Directory([256], range(2), 1, DEVICE), make_batch([(0, 1)])
+    directory.places[0] = directory.homes[0] = 10**6
+    directory.homes[1], directory.costs[0], directory.costs[1] = 2 * 10**6, 1.0, FILE_COST
+    directory.owners[0], directory.places[1] = 1, directory.berths[0]
+    config = replace(CONFIG.experts, count=1, active=1)
+    routing, owners = routed(TWINS, random_parts(1, config), config, torch.float32), []
+    for _ in range(2):
+        TWINS.admit_experts(directory, 0, routing, batch)
+        owners.append(int(directory.owners[0]))
+    assert owners == [1, 0]
 
 
 def test_a_record_is_hardly_larger_than_its_expert():

@@ -11,7 +11,8 @@ from flashover.spec.formats import RECORD_UNIT
 SMALL_STEP = 256  # tokens whose workspace is never lent to experts
 STREAMED_STEP = 1024  # tokens. So many use nearly every expert, and so need not wait for the router to name them
 FILE_BANDWIDTH = 1e9  # bytes a second, assumed for an NVMe disk and the reader's repacking together
-FILE_COST = 32.0  # how many times as dear a miss is when its expert is in the files and not pinned
+# How many times as dear a miss is when its expert is in the files: 7 ms for the disk and repacking, against 0.055.
+FILE_COST = 128.0
 
 # The share of choices that hit, by the share of experts that are cached. The second point is a user's report. The
 # others are from the model of mixed routing that `flashover bench --routing mixed` imposes.

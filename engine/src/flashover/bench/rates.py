@@ -27,9 +27,9 @@ def measure(engine: Engine, workload: Workload, settings: Settings, hardware: Ha
     """Logits that are not finite fail their request, and so raise here."""
     census, limits = engine._frontend.census, engine.limits
     config = census.config
-    if limits.pass_seconds and workload.kind != "prefill":  # the expert cache starts with no sense of what is used
+    if workload.kind != "prefill":
         engine._report(steady=True)
-        _arrivals(engine, _prompts(engine, workload, _RUNS), workload.answer)
+        _accustom_cache(engine, workload)
     before = engine._report(steady=True).experts  # starts the counts afresh
     if workload.kind == "prefill":
         rates = [workload.prompt / _arrivals(engine, _prompts(engine, workload, run), 1)[0][0] for run in range(_RUNS)]
@@ -74,11 +74,18 @@ def measure(engine: Engine, workload: Workload, settings: Settings, hardware: Ha
 
 def measure_speculation(engine: Engine, workload: Workload) -> Speculation:
     """The time runs from the first token to the last, so it includes the scheduler's finding out which depth pays."""
+    _accustom_cache(engine, workload)
     (prompt,), client = _prompts(engine, workload), engine._frontend.client
     prompt[0], before = TEXTS.index(workload.key.removeprefix("speculate-")), client.load.drafted
     (arrivals,) = _arrivals(engine, [prompt], workload.answer)
     tokens, steps = workload.answer - 1, len(arrivals) - 1
     return Speculation(tokens / (arrivals[-1] - arrivals[0]), tokens / steps, (client.load.drafted - before) / steps)
+
+
+def _accustom_cache(engine: Engine, workload: Workload) -> None:
+    """The expert cache starts with no sense of what is used."""
+    if engine.limits.pass_seconds:
+        _arrivals(engine, _prompts(engine, workload, _RUNS), workload.answer)
 
 
 def break_down(engine: Engine, workload: Workload) -> Breakdown:

@@ -14,6 +14,9 @@ from flashover.kernels.gpu.sizes import cdiv
 Ptr: TypeAlias = tl.tensor
 Val: TypeAlias = tl.tensor
 
+# Tokens in the smallest tile for which Triton takes Hopper's own products.
+_LEAST_OVERLAPPED = constexpr(16 if triton.__version__.startswith(("3.6.", "3.7.")) else 8)
+
 
 @triton.jit
 def begin(CARD: constexpr) -> None:
@@ -44,12 +47,12 @@ def dot(CARD: constexpr, a: Val, b: Val, total: Val = None) -> Val:
 
 
 @triton.jit
-def await_products(CARD: constexpr) -> None:
+def await_products(CARD: constexpr, TOKENS: constexpr) -> None:
     """End each turn of a loop with this, if it multiplies what it has unpacked in registers.
 
     Before CUDA 13.3, the assembler lets the next turn overwrite those registers while the product still reads them.
     """
-    if CARD.overlaps:
+    if CARD.overlaps and TOKENS >= _LEAST_OVERLAPPED and tl.extra.cuda.num_warps() >= 4:
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
 
 

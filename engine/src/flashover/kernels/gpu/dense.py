@@ -72,8 +72,8 @@ def _product_of_rows(
             inputs = tl.load(x + token[:, None] * K + k, (token[:, None] < tokens) & (whole | (k < K)), 0.0)
             w = tl.load(weight + k, whole | (k < K), 0)
             total = dot(CARD, numbers_of(CARD, w, steps, own, first + step, K, 32, inputs.dtype), inputs.T, total)
-            if line == 128 and TOKENS > 8:
-                await_products(CARD)
+            if line == 128:
+                await_products(CARD, TOKENS)
         total = scaled(total, scales, rows[:, None], real[:, None])
         tl.store(out + token[None, :] * N + places[:, None], total, (token[None, :] < tokens) & real[:, None])
 

@@ -121,8 +121,8 @@ def _multiply(
         else:
             w = load_planes(CARD, codes, grid, guide, matrix, row, start, PLANES, N, DEPTH, inputs.dtype, PAIRS <= 8)
         total = dot(CARD, _spread(w) if SPREAD else w, inputs.T, total)
-        if FORMAT.kind != "dense" and PAIRS > 8:
-            await_products(CARD)
+        if FORMAT.kind != "dense":
+            await_products(CARD, PAIRS)
     if FORMAT.kind == "nvfp4":
         total *= scale
     if PIECES > 1:

@@ -11,10 +11,11 @@ from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin
 from flashover.kernels.gpu.sizes import cdiv
+from flashover.kernels.gpu.top_blocks import stored_at
 from flashover.spec.config import AttentionConfig
 
 PARTY = constexpr(32)  # tokens of one chunk that share a list. Each has a bit in a word
-PADDING = constexpr(128)  # a list is a multiple of so many keys
+PADDING = constexpr(128)  # keys that nobody sees follow a list, so that its last tile needs no mask
 _PARTIES, _TILE = constexpr(CHUNK // PARTY.value), constexpr(512)
 
 
@@ -71,7 +72,7 @@ def _unite(
             taken = (word != 0).to(tl.int32)
             at = length + (tl.cumsum(taken, 0) - taken) * C.block
             listed = (word != 0) & (at < most)
-            stored = tl.load(pages + block // PAGE_BLOCKS, listed, 0) * PAGE_BLOCKS + block % PAGE_BLOCKS
+            stored = stored_at(pages, block, listed, PAGE_BLOCKS)
             # No token sees a later key. One past the party's end may be stale, so a real key is read in its place.
             later = block[:, None] * C.block + within - start
             own = tl.where(later < count, word[:, None] & (-1 << tl.minimum(tl.maximum(later, 0), PARTY - 1)), 0)

@@ -297,7 +297,7 @@ def _sixteen(
 @triton.jit
 def load_planes(
     CARD: constexpr, words: Ptr, grid: Ptr, guide: Ptr, matrix: Val, row: Val, first: Val, P: constexpr,
-    N: constexpr, DEPTH: constexpr, DTYPE: constexpr, FEW: constexpr = False,
+    N: constexpr, DEPTH: constexpr, DTYPE: constexpr, FEW: constexpr,
 ) -> Val:  # fmt: skip
     """Return DEPTH columns from `first` on, for the given row of each given matrix. `first` may be [rows, 1]."""
     weights = words + matrix * (N * P.words)

@@ -10,7 +10,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from flashover.kernels.operands import SamplingState
+from flashover.kernels.operands import SamplingState, Sequences
 from tests.kernels.cases import CONFIG, DEVICE, GPU, TWINS, clone, randn
 
 pytestmark = pytest.mark.slow
@@ -39,6 +39,14 @@ def make_state(knobs, vocabulary):
     return SamplingState(knobs, seeds, seen, seen.float(), allowed), slots
 
 
+def with_drafts(slots, drafts):
+    """Return each row's position and the sequences, in which two drafts follow a length of the slot's own number."""
+    lengths = torch.arange(len(slots), dtype=torch.int32, device=DEVICE)
+    history = lengths.new_zeros(len(slots), len(slots) + 2)
+    history[slots, slots + 1], history[slots, slots + 2] = drafts.clamp(min=0).T
+    return slots + (drafts >= 0).sum(1, dtype=torch.int32), Sequences(history, lengths, lengths)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("whole_numbers", [False, True], ids=["distinct", "tied"])
 def test_the_kernel_draws_the_tokens_of_its_twin(kernels, whole_numbers):
@@ -63,7 +71,8 @@ def test_biases_masks_and_drafts(kernels, masked):
     logits = randn(len(slots), VOCABULARY, scale=3)
     drafts = (logits + state.bias[slots]).topk(2).indices.int()
     drafts[::3], drafts[1::3, 1] = -1, -1
-    arguments = logits, slots, slots, state if masked else replace(state, allowed=None), drafts
+    positions, sequences = with_drafts(slots, drafts)
+    arguments = logits, slots, positions, state if masked else replace(state, allowed=None), sequences
     tokens = kernels.sample(*arguments)
     assert torch.equal(tokens, TWINS.sample(*arguments))
     assert not state.seen.any()
@@ -75,8 +84,9 @@ def test_drafts_are_penalised_like_generated_tokens(kernels):
     state, slots = make_state([(0, 0, 1, 0, 0.5, 0.25, 1)] * 3, 3)
     logits = torch.tensor([[2.0, 1.1, 0.2]] * 3, device=DEVICE)
     drafts = torch.tensor([[-1, -1], [0, -1], [0, 0]], dtype=torch.int32, device=DEVICE)
+    positions, sequences = with_drafts(slots, drafts)
     for each in (kernels, TWINS):
-        assert each.sample(logits, slots, slots, state, drafts).tolist() == [0, 0, 1]
+        assert each.sample(logits, slots, positions, state, sequences).tolist() == [0, 0, 1]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

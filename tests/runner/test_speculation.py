@@ -152,8 +152,9 @@ def test_verified_tokens_follow_the_models_distribution(saved, monkeypatch, bias
         accept = DecodeLane._accept
 
         def lenient(lane, batch, logits, tokens):
-            drafts = lane._drafts_of(batch.slots, 1)[:: tokens.shape[1], 0].long()
-            logits[:: tokens.shape[1]].scatter_add_(1, drafts[:, None], torch.full((len(drafts), 1), 3.0))
+            width = len(tokens) // len(batch.rows)
+            drafts = lane._slots.drafts(batch.slots[::width], 1).long()
+            logits[::width].scatter_add_(1, drafts, torch.full((len(drafts), 1), 3.0))
             return accept(lane, batch, logits, tokens)
 
         monkeypatch.setattr(DecodeLane, "_accept", lenient)

@@ -41,6 +41,7 @@ def test_a_fault_in_any_kernel_is_found_and_named(name):
         result = getattr(Kernels(), name)(*arguments)
         changed = arguments[-1 if name == "run_experts" else 0] if result is None else result
         changed = changed.weights if name == "route" else changed[0] if isinstance(changed, tuple) else changed
+        changed = changed.memories if name == "keep_deltanet" else changed
         changed[-1] += 1 + changed[-1]
         return result
 

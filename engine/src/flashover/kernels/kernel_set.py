@@ -17,13 +17,16 @@ from flashover.kernels.operands import (
     AttentionState,
     AttentionWeights,
     BlockOutput,
+    Deferred,
     DeltaNetState,
     DeltaNetWeights,
+    Endings,
     NgramHash,
     PleWeights,
     Rotary,
     Routing,
     SamplingState,
+    Sequences,
     StreamWeights,
 )
 from flashover.kernels.twins import (
@@ -36,6 +39,7 @@ from flashover.kernels.twins import (
     ple,
     positions,
     sampling,
+    sequences,
     streams,
 )
 from flashover.offload.directory import Directory
@@ -51,9 +55,8 @@ _Result = TypeVar("_Result")
 
 class PlaceTokens(Protocol):
     def __call__(
-        self, lengths: Tensor, slots: Tensor, before: Tensor, ahead: Tensor | None, back: int, rotary: Rotary,
-        coordinates: Tensor | None,
-    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+        self, starts: Tensor, slots: Tensor, before: Tensor, back: int, rotary: Rotary, coordinates: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 class Linear(Protocol):
@@ -99,7 +102,7 @@ class TryDeltaNet(Protocol):
 
 
 class KeepDeltaNet(Protocol):
-    def __call__(self, memory: Tensor, corrections: Tensor, slots: Tensor, counts: Tensor) -> None: ...
+    def __call__(self, deferred: Deferred, slots: Tensor, counts: Tensor) -> None: ...
 
 
 class StoreKeys(Protocol):
@@ -170,8 +173,25 @@ class AddNgrams(Protocol):
 
 class Sample(Protocol):
     def __call__(
-        self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState, drafts: Tensor | None = None
+        self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState, drafted: Sequences | None = None
     ) -> Tensor: ...
+
+
+class Extend(Protocol):
+    def __call__(
+        self, ends: Tensor, history: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor | None
+    ) -> None: ...
+
+
+class AcceptDrafts(Protocol):
+    def __call__(
+        self, drawn: Tensor, batch: Batch, sequences: Sequences, seen: Tensor, endings: Endings, out: Tensor,
+        imposed: Tensor | None = None,
+    ) -> Tensor: ...  # fmt: skip
+
+
+class KeepStreams(Protocol):
+    def __call__(self, last: Tensor, streams: Tensor, slots: Tensor, counts: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -203,6 +223,9 @@ class Kernels:
     gather_ngrams: GatherNgrams = ple.gather_ngrams
     add_ngrams: AddNgrams = ple.add_ngrams
     sample: Sample = sampling.sample
+    extend: Extend = sequences.extend
+    accept_drafts: AcceptDrafts = sequences.accept_drafts
+    keep_streams: KeepStreams = sequences.keep_streams
 
 
 def bind(kernel: Callable[Concatenate[_First, _Rest], _Result], first: _First) -> Callable[_Rest, _Result]:

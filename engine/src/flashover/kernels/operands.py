@@ -9,6 +9,7 @@ adds them, which lets a narrow product fill the card without a launch or an atom
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from flashover.kernels.int8 import Matrix, Rows
@@ -57,6 +58,20 @@ class DeltaNetWeights:
 class DeltaNetState:
     ring: Tensor  # [slots, length, channels] the convolution's inputs
     memory: Tensor  # [slots, value heads, key width, value width] float32
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """The memories of some DeltaNet layers, all of one shape, and the updates that a round has recorded for each."""
+
+    memories: list[Tensor]
+    corrections: list[Tensor]
+    addresses: Tensor  # [layers, 2] int64, of both, so that one launch reaches every layer
+
+    @classmethod
+    def of(cls, memories: list[Tensor], corrections: list[Tensor]) -> "Deferred":
+        addresses = [(memory.data_ptr(), own.data_ptr()) for memory, own in zip(memories, corrections, strict=True)]
+        return cls(memories, corrections, torch.tensor(addresses, dtype=torch.int64, device=memories[0].device))
 
 
 @dataclass(frozen=True)
@@ -113,6 +128,23 @@ class PleWeights:
     query_norm: Tensor
     conv_norm: Tensor
     taps: Tensor  # [taps, streams * hidden], oldest first
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Each slot's tokens, in int32. The one at its length was drawn last, and any after that are drafts."""
+
+    history: Tensor  # [slots, positions]
+    lengths: Tensor  # [slots] tokens that the model has taken in
+    newest: Tensor  # [slots] the position of the token that was drawn or drafted last
+
+
+@dataclass(frozen=True)
+class Endings:
+    """What ends each slot's answer."""
+
+    stops: Tensor  # [slots, vocabulary] bool
+    last_positions: Tensor  # [slots] int32
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flashover.kernels.batch import Batch
 from flashover.kernels.int8 import stored
+from flashover.kernels.operands import Deferred
 from flashover.model.blocks import DeltaNet, SparseAttention
 from flashover.model.drafter import Drafter
 from flashover.model.head import Head
@@ -42,6 +43,9 @@ class Stage:
             self.layers.append(Layer(load, index, capacity, counts))
             progress("Loading layers", len(self.layers), len(layers))
         self.drafter = Drafter(load, capacity, self.head) if drafting else None
+        deltanets = [mixer for mixer in self._mixers() if isinstance(mixer, DeltaNet)]
+        memories, corrections = [each.state.memory for each in deltanets], [each.corrections for each in deltanets]
+        self._deferred = Deferred.of(memories, corrections) if deltanets else None
 
     def slot_state(self) -> list[Tensor]:
         """The tensors that have a row for each slot, apart from those that only bridge one step."""
@@ -84,9 +88,8 @@ class Stage:
 
     def keep(self, slots: Tensor, counts: Tensor) -> None:
         """Let the first `counts` tokens of each slot's last verified row stand. The others leave no trace."""
-        for mixer in self._mixers():
-            if isinstance(mixer, DeltaNet):
-                self.kernels.keep_deltanet(mixer.state.memory, mixer.corrections, slots, counts)
+        if self._deferred:
+            self.kernels.keep_deltanet(self._deferred, slots, counts)
 
     def logits(self, streams: Tensor, out: Tensor | None = None) -> Tensor:
         """Return float32 [tokens, vocabulary]."""

@@ -23,25 +23,19 @@ from flashover.runner.sampler import Sampler
 from flashover.runner.slots import Slots, upload
 from flashover.wire.steps import Row
 
-REJECTED = -2  # in place of a token that follows a rejected draft
-
-
-def _leading(_: Batch, matches: Tensor) -> Tensor:
-    """Count the drafts of each row up to its first that differs from the drawn token."""
-    return matches.cumprod(1).sum(1, dtype=torch.int32)
-
 
 class DecodeLane:
     """What a method returns lasts until the lane's next step."""
 
     def __init__(self, stage: Stage, slots: Slots, sampler: Sampler, capacity: Capacity) -> None:
-        self._stage, self._slots, self._sampler, self._most = stage, slots, sampler, capacity.drafts
+        self._stage, self._slots, self._sampler = stage, slots, sampler
         self._depths = depths(capacity.slots - 1, capacity.step_tokens, capacity.drafts, capacity.only_lookups)
         self.graphs = Graphs()
-        self.agreeing: Callable[[Batch, Tensor], Tensor] = _leading  # the benchmark may impose other counts
+        self.imposing: Callable[[Batch], Tensor] | None = None  # the benchmark's, for `accept_drafts`
         config, integers = stage.config, slots.lengths.new_zeros
         tokens = max(size * (depth + 1) for size, own in self._depths.items() for depth in own)
         self._rows, self._kept = integers(capacity.slots).fill_(slots.spare), integers(capacity.slots)
+        self._chosen: list[int] = []  # what `_rows` starts with
         self.streams = torch.zeros(tokens, config.streams, config.hidden, device=slots.device)
         self._logits = self.streams.new_zeros(tokens if stage.last else 0, config.vocabulary)
         self._tokens = integers(tokens)
@@ -50,12 +44,10 @@ class DecodeLane:
             for size, own in self._depths.items()
             for depth in own
         }
-        # For each slot: the streams of its last token, those that its next draft starts from, and its drafts so far.
+        # The streams of each slot's last token, and those that each row's next draft starts from.
         self.last, self._ahead = self.streams.new_zeros(
             2, capacity.slots if stage.drafter else 0, *self.streams.shape[1:]
         )
-        self._drafted = integers(capacity.slots)
-        self._places = torch.arange(capacity.depth + 1, device=slots.device)
 
     def works(self) -> Iterator[tuple[Work, *tuple[int, ...]]]:
         """Everything that a step can ask for, with its shape, the largest first."""
@@ -110,23 +102,19 @@ class DecodeLane:
         logits = self._sampler.take_late(slots, self._slots.history[rows, positions + 1])
         tokens = self._stage.kernels.sample(logits, rows, positions, self._sampler.state)
         self._slots.append(rows, positions, tokens)
-        if self._stage.drafter is not None:
-            self.note_last(rows, self.last[rows])
-            self.redo_last_entries(slots)
+        self.redo_last_entries(slots)
         return tokens[:, None], logits
 
     def draft(self, rows: Sequence[Row], count: int) -> Tensor:
         """Return drafts, [rows, count], for rows that have just drawn a token."""
         size, repeating = self._choose([row.slot for row in rows]), [row for row in rows if row.distance]
-        for _ in range(count if len(repeating) < len(rows) else 0):
-            self.graphs.run(self._draft, size)
+        if len(repeating) < len(rows):
+            torch.index_select(self.last, 0, self._rows[:size], out=self._ahead[:size])
+            for _ in range(count):
+                self.graphs.run(self._draft, size)
         if repeating:
             self._slots.repeat(repeating, count)
-        return self._drafts_of(self._rows[: len(rows)], count)
-
-    def note_last(self, slots: Tensor, streams: Tensor) -> None:
-        self.last[slots] = self._ahead[slots] = streams
-        self._drafted.index_fill_(0, slots.long(), 0)
+        return self._slots.drafts(self._rows[: len(rows)], count)
 
     def redo_last_entries(self, slots: list[int]) -> None:
         """The MTP layer's entry for a slot's last token depends on the next one, which may now be another."""
@@ -137,15 +125,14 @@ class DecodeLane:
 
     def _choose(self, slots: list[int]) -> int:
         size = min(size for size in self._depths if size >= len(slots))
-        self._rows[:size] = upload(slots + [self._slots.spare] * (size - len(slots)), self._slots.device)
+        if slots != self._chosen:
+            self._rows[:size] = upload(slots + [self._slots.spare] * (size - len(slots)), self._slots.device)
+            self._chosen = list(slots)
         return size
 
-    def _batch(self, size: int, width: int, back: int = 0, ahead: Tensor | None = None) -> Batch:
+    def _batch(self, size: int, width: int, back: int = 0, drafting: bool = False) -> Batch:
         slots = self._rows[:size, None].expand(-1, width).flatten().contiguous()
-        return self._slots.batch([slots, *self._layouts[size, width]], self._slots.reach, back, ahead)
-
-    def _drafts_of(self, slots: Tensor, count: int) -> Tensor:
-        return self._slots.history[slots[:, None], self._slots.lengths[slots, None] + self._places[1 : count + 1]]
+        return self._slots.batch([slots, *self._layouts[size, width]], self._slots.reach, back, drafting)
 
     def _forward(self, size: int, width: int, on_card: int) -> None:
         stage, batch = self._stage, replace(self._batch(size, width), on_card=bool(on_card))
@@ -158,45 +145,20 @@ class DecodeLane:
 
     def _sample(self, size: int, width: int) -> None:
         stage, rows, streams = self._stage, self._rows[:size], self.streams[: size * width]
-        logits, tokens = self._logits[: size * width], self._tokens[: size * width]
-        if stage.drafter is None and width == 1:
-            positions = self._slots.lengths.index_select(0, rows)
-            self._slots.append(
-                rows, positions, tokens.copy_(stage.kernels.sample(logits, rows, positions, self._sampler.state))
-            )
-            self._slots.advance(rows, positions)
-            return
         batch = self._batch(size, width)
-        if width == 1:
-            tokens.copy_(stage.kernels.sample(logits, rows, batch.positions, self._sampler.state))
-            accepted = torch.zeros_like(rows)
-        else:
-            accepted = self._accept(batch, logits, tokens.view(size, width))
-            stage.keep(rows, accepted + 1)
-        self._slots.append(batch.slots, batch.positions, tokens)
-        last = accepted + torch.arange(0, size * width, width, device=rows.device)
+        kept = self._accept(batch, self._logits[: size * width], self._tokens[: size * width])
+        if width > 1:
+            stage.keep(rows, kept)
         if stage.drafter is not None:
             stage.drafter.remember(streams, batch)
-            self.note_last(rows, streams[last])
-        self._slots.advance(rows, batch.positions[last])
+            stage.kernels.keep_streams(self.last, streams, rows, kept)
 
     def _accept(self, batch: Batch, logits: Tensor, tokens: Tensor) -> Tensor:
-        """Draw at every position as if the drafts before it stood. Return how many of each row's do.
-
-        An answer's last token is drawn rather than accepted, and nothing stands after it. The slot's state then goes no
-        further than the answer, even with one more round in flight, and can be cached.
-        """
-        (size, width), state = tokens.shape, self._sampler.state
-        drafts = self._drafts_of(batch.slots, width - 1)
-        earlier = torch.where(self._places[: width - 1] < batch.before[:, None], drafts, -1)
-        drawn = self._stage.kernels.sample(logits, batch.slots, batch.positions, state, earlier).view(size, width)
-        ends = self._sampler.ends(batch).view(size, width)
-        accepted = self.agreeing(batch, (drawn[:, :-1] == drafts[::width]) > (ends[:, :1] | ends[:, 1:]))
-        stands = batch.before.view(size, width) <= accepted[:, None]
-        tokens.copy_(torch.where(stands, drawn, REJECTED))
-        places = batch.slots.long() * state.seen.shape[1] + drawn.flatten().clamp(min=0)
-        state.seen.view(-1).index_add_(0, places, 2 * stands.flatten().int())
-        return accepted
+        """Draw at every position as if the drafts before it stood. Return how many of each row's tokens do."""
+        kernels, sequences, state = self._stage.kernels, self._slots.sequences, self._sampler.state
+        imposed = self.imposing(batch) if self.imposing and batch.verifying else None
+        drawn = kernels.sample(logits, batch.slots, batch.positions, state, sequences)
+        return kernels.accept_drafts(drawn, batch, sequences, state.seen, self._sampler.endings, tokens, imposed)
 
     def _settle(self, size: int) -> None:
         rows, kept = self._rows[:size], self._kept[:size]
@@ -204,16 +166,10 @@ class DecodeLane:
         self._slots.advance(rows, self._slots.lengths[rows] + kept - 1)
 
     def _draft(self, size: int) -> None:
-        stage, rows = self._stage, self._rows[:size]
+        stage, slots, rows, streams = self._stage, self._slots, self._rows[:size], self._ahead[:size]
         assert stage.drafter is not None
-        made, places = self._drafted.index_select(0, rows), rows.long()
-        batch = self._batch(size, 1, back=1, ahead=self._drafted)
-        streams = stage.drafter.advance(self._ahead.index_select(0, rows), batch)
-        self._ahead.index_copy_(0, places, streams)
+        positions = slots.sequences.newest.index_select(0, rows)
+        stage.drafter.advance(streams, self._batch(size, 1, back=1, drafting=True))
         logits = stage.drafter.logits(streams, self._sampler.state.seen, rows, self._logits[:size])
-        earlier = torch.where(self._places[: self._most] < made[:, None], self._drafts_of(places, self._most), -1)
         free = replace(self._sampler.state, allowed=None)  # a grammar has not seen the last token yet
-        positions = batch.positions + 1
-        self._slots.append(places, positions, stage.kernels.sample(logits, rows, positions, free, earlier))
-        self._drafted.index_copy_(0, places, made + 1)
-        self._drafted[self._slots.spare :].zero_()
+        slots.append(rows, positions, stage.kernels.sample(logits, rows, positions, free, slots.sequences))

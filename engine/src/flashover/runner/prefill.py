@@ -96,7 +96,7 @@ class PrefillLane:
                 pending.add_tokens(tokens[:, None], logits)
         if stage.drafter is not None:
             stage.drafter.remember(streams, batch)
-            self._decode.note_last(batch.slots[last], streams[last])
+            self._decode.last[batch.slots[last]] = streams[last]
         return streams
 
     def _run_short(self, row: Row, streams: Tensor) -> Tensor:

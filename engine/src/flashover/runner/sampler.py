@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flashover.kernels.batch import Batch
-from flashover.kernels.operands import SamplingState
+from flashover.kernels.operands import Endings, SamplingState
 from flashover.runner.slots import upload
 from flashover.wire.steps import Admission, Masks, TokenScore
 
@@ -25,8 +24,10 @@ class Sampler:
             allowed=self._allowed,
         )
         self.alternatives: list[int | None] = [None] * slots  # how many to report beside each token
-        self._stops = torch.zeros(slots, vocabulary, dtype=torch.bool, device=device)
-        self._last_positions = torch.zeros(slots, dtype=torch.int32, device=device)
+        self.endings = Endings(
+            stops=torch.zeros(slots, vocabulary, dtype=torch.bool, device=device),
+            last_positions=torch.zeros(slots, dtype=torch.int32, device=device),
+        )
         self._late: set[int] = set()  # slots whose masks missed the step that is being launched
         self._kept: dict[int, Tensor] = {}  # their logits, in host memory, since the plan has no room for them
 
@@ -42,18 +43,13 @@ class Sampler:
         prompt, generated = tokens[: admission.prompt_length].long(), tokens[admission.prompt_length :]
         seen.zero_().index_fill_(0, prompt, 1).index_add_(0, generated, torch.full_like(generated, 2))
         self._allowed[slot].fill_(-1)
-        self._last_positions[slot : slot + 1].fill_(admission.last_position)
+        self.endings.last_positions[slot : slot + 1].fill_(admission.last_position)
         stops = [token for token in admission.stop_tokens if 0 <= token < len(seen)]
-        self._stops[slot].zero_().index_fill_(0, upload(stops, tokens.device, np.int64), True)
+        self.endings.stops[slot].zero_().index_fill_(0, upload(stops, tokens.device, np.int64), True)
         bias = self.state.bias[slot].zero_()
         if s.logit_bias:
             values = upload(list(s.logit_bias.values()), bias.device, np.float32)
             bias.index_copy_(0, upload(list(s.logit_bias), bias.device, np.int64), values)
-
-    def ends(self, batch: Batch) -> Tensor:
-        """Whether each of the batch's tokens would be the last of its answer."""
-        slots, positions = batch.slots.long(), batch.positions
-        return self._stops[slots, batch.history[slots, positions]] | (positions >= self._last_positions[slots])
 
     def keep_late(self, slots: list[int], logits: Tensor) -> None:
         """`logits` has the first position of each of these slots' rows."""

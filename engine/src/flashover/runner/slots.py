@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.kernel_set import Kernels
+from flashover.kernels.operands import Sequences
 from flashover.model.rotary import coordinates, rotary_of
 from flashover.plan.depth import overshoot
 from flashover.plan.types import Capacity
@@ -29,12 +30,13 @@ class Slots:
         self, config: ModelConfig, capacity: Capacity, device: torch.device, kernels: Kernels, pictures: bool = False
     ) -> None:
         self.device, self.spare = device, capacity.slots - 1
-        self._page_size, self._place = capacity.page_size, kernels.place_tokens
+        self._page_size, self._kernels = capacity.page_size, kernels
         self._rotary = rotary_of(config.attention, device)
         self.lengths = torch.zeros(capacity.slots, dtype=torch.int32, device=device)
         self._overshoot, self._spare_page = overshoot(capacity.depth), capacity.pages - 1
         self.reach = capacity.max_model_len + self._overshoot  # no position is this far
         self.history = self.lengths.new_zeros(capacity.slots, self.reach + 1)
+        self.sequences = Sequences(self.history, self.lengths, torch.zeros_like(self.lengths))
         self.page_table = self.lengths.new_full(
             (capacity.slots, ceil(self.reach / capacity.page_size)), self._spare_page
         )
@@ -103,10 +105,11 @@ class Slots:
         chunks = np.stack((starts, np.minimum(after[starts] + 1, chunk)), 1)
         return [upload(part, self.device) for part in (slots.repeat(counts), before, after, row_table, chunks)]
 
-    def batch(self, layout: Sequence[Tensor], longest: int, back: int = 0, ahead: Tensor | None = None) -> Batch:
-        """The rows start at their slots' lengths, less `back`, and plus what `ahead` has for each slot."""
+    def batch(self, layout: Sequence[Tensor], longest: int, back: int = 0, drafting: bool = False) -> Batch:
+        """The rows start `back` before their slots' lengths, or before their newest tokens if `drafting`."""
         slots, before, after, rows, chunks = layout
-        rotation, positions = self._place(self.lengths, slots, before, ahead, back, self._rotary, self._coordinates)
+        starts = self.sequences.newest if drafting else self.lengths
+        rotation, positions = self._kernels.place_tokens(starts, slots, before, back, self._rotary, self._coordinates)
         return Batch(
             slots,
             positions,
@@ -122,9 +125,11 @@ class Slots:
         )
 
     def advance(self, slots: Tensor, last_positions: Tensor) -> None:
-        self.lengths[slots] = last_positions + 1
-        self.lengths[self.spare :].zero_()
+        self._kernels.extend(self.lengths, self.history, slots, last_positions, None)
 
     def append(self, slots: Tensor, last_positions: Tensor, tokens: Tensor) -> None:
-        """A failed row's -1 is stored as 0, since the next step may be running before anyone hears of it."""
-        self.history[slots, last_positions + 1] = tokens.clamp(min=0)
+        self._kernels.extend(self.sequences.newest, self.history, slots, last_positions, tokens)
+
+    def drafts(self, slots: Tensor, count: int) -> Tensor:
+        """Return the first `count` drafts of each slot."""
+        return self.history[:, 1:].unfold(1, count, 1)[slots, self.lengths.index_select(0, slots)]

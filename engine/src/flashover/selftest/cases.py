@@ -56,6 +56,8 @@ class Cases:
     def __iter__(self) -> Iterator[Case]:
         for family in self._dense, self._deltanet, self._attention, self._experts, self._ple, self._sampling:
             yield from family()
+        if self._batch.decoding:
+            yield from self._sequences()
 
     def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
         return torch.randn(shape, device=self._device) * scale
@@ -144,12 +146,12 @@ class Cases:
 
         def try_and_keep(each: Kernels) -> Call:
             own, corrections = clone(state), self._random(slots, _DRAFTS + 1, heads, sizes.correction_width(config))
-            rows = batch.slots[batch.before == 0]
+            rows, deferred = batch.slots[batch.before == 0], operands.Deferred.of([own.memory], [corrections])
             kept = 1 + rows % (self._tokens // len(rows))
 
             def call() -> tuple[Tensor, Tensor]:
                 out = each.try_deltanet(projected, weights, own, corrections, batch)
-                each.keep_deltanet(own.memory, corrections, rows, kept)
+                each.keep_deltanet(deferred, rows, kept)
                 return out, own.memory
 
             return call
@@ -186,7 +188,7 @@ class Cases:
 
         yield Case("store_keys", store)
         lengths = batch.slots.new_full((capacity.slots,), self._config.positions - tokens)
-        placing = lengths, batch.slots, batch.before, None, 1, rotary_of(config, self._device), None
+        placing = lengths, batch.slots, batch.before, 1, rotary_of(config, self._device), None
         yield Case("place_tokens", lambda each: partial(each.place_tokens, *placing))
         search = self._input(tokens, config.index_heads, index).round(), state, config, batch
         yield Case(
@@ -286,6 +288,37 @@ class Cases:
             allowed=seen.new_empty(rows, 1, -(-vocabulary // 32)).random_(),
         )
         yield Case("sample", lambda each: partial(each.sample, logits, slots, slots, clone(state)), exact=True)
+
+    def _sequences(self) -> Iterator[Case]:
+        config, batch, count = self._config, self._batch, self._capacity.slots
+        slots, starts = (x[batch.before == 0] for x in (batch.slots, batch.positions))
+        sequences = operands.Sequences(batch.history, slots.new_zeros(count), slots.new_zeros(count))
+        stops = self._random(count, config.vocabulary) > 1.5
+        endings = operands.Endings(stops, slots.new_full((count,), config.positions))
+        drawn = batch.history[batch.slots, batch.positions + 1] // (1 + (self._random(self._tokens) > 1).int())
+
+        def accept(each: Kernels) -> Call:
+            own, seen, out = clone(sequences), stops.int(), torch.empty_like(drawn)
+            return lambda: (each.accept_drafts(drawn, batch, own, seen, endings, out), out, seen, *vars(own).values())
+
+        def extend(each: Kernels) -> Call:
+            own = clone(sequences)
+
+            def call() -> tuple[Tensor, Tensor]:
+                each.extend(own.newest, own.history, slots, starts, slots)
+                return own.newest, own.history
+
+            return call
+
+        yield Case("accept_drafts", accept, exact=True)
+        yield Case("extend", extend, exact=True)
+        streams, last = (self._random(rows, config.streams, config.hidden) for rows in (self._tokens, count))
+        kept = 1 + slots % (self._tokens // len(slots))
+        yield Case(
+            "keep_streams",
+            lambda each: _changing(last.clone(), lambda own: each.keep_streams(own, streams, slots, kept)),
+            exact=True,
+        )
 
 
 def _changing(tensor: Tensor, change: Callable[[Tensor], None]) -> Call:

@@ -10,7 +10,7 @@ from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
 from flashover.kernels.gpu.deltanet import finish
 from flashover.kernels.gpu.deltanet_parts import from_ring, from_row, gates, head_state, invert, token_stride, unit
-from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
+from flashover.kernels.operands import Deferred, DeltaNetState, DeltaNetWeights
 
 
 @triton.jit
@@ -81,13 +81,20 @@ def _try(
 
 
 @triton.jit
+def _floats_at(address: Ptr) -> Ptr:
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(tl.float32)), 16)
+
+
+@triton.jit
 def _keep(
-    CARD: constexpr, memory: Ptr, corrections: Ptr, slots: Ptr, counts: Ptr, HEADS: constexpr, KEYS: constexpr,
-    VALUES: constexpr, MOST: constexpr, WIDTH: constexpr, TILE: constexpr,
+    CARD: constexpr, addresses: Ptr, slots: Ptr, counts: Ptr, HEADS: constexpr, KEYS: constexpr, VALUES: constexpr,
+    MOST: constexpr, WIDTH: constexpr, TILE: constexpr,
 ) -> None:  # fmt: skip
-    head, row = tl.program_id(1), tl.program_id(2)
+    tiles: constexpr = KEYS // TILE
+    head, layer, row = tl.program_id(0) // tiles, tl.program_id(1), tl.program_id(2)
+    memory, corrections = _floats_at(addresses + 2 * layer), _floats_at(addresses + 2 * layer + 1)
     slot = tl.load(slots + row).to(tl.int64)
-    key, value = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.arange(0, VALUES)
+    key, value = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE), tl.arange(0, VALUES)
     memory += ((slot * HEADS + head) * KEYS + key[:, None]) * VALUES + value[None, :]
     m = tl.load(memory)
     begin(CARD)
@@ -115,10 +122,8 @@ def try_deltanet(
     return finish(card, out, projected, weights)
 
 
-def keep_deltanet(card: Card, memory: Tensor, corrections: Tensor, slots: Tensor, counts: Tensor) -> None:
-    _, heads, keys, values = memory.shape
+def keep_deltanet(card: Card, deferred: Deferred, slots: Tensor, counts: Tensor) -> None:
+    (_, heads, keys, values), (_, most, _, width) = deferred.memories[0].shape, deferred.corrections[0].shape
     tile = min(keys, 32)
-    card.launch(
-        _keep, (keys // tile, heads, len(slots)), memory, corrections, slots, counts, heads, keys, values,
-        corrections.shape[1], corrections.shape[3], tile,
-    )  # fmt: skip
+    grid = heads * keys // tile, len(deferred.memories), len(slots)
+    card.launch(_keep, grid, deferred.addresses, slots, counts, heads, keys, values, most, width, tile)

@@ -15,6 +15,7 @@ from flashover.kernels.gpu import (
     positions,
     router,
     sampling,
+    sequences,
     streams,
     unpack,
 )
@@ -54,6 +55,9 @@ def triton_kernels(card: Card, settings: Settings | None = None) -> Kernels:
         gather_ngrams=bind(ple.gather_ngrams, card),
         add_ngrams=bind(ple.add_ngrams, card),
         sample=bind(sampling.sample, card),
+        extend=bind(sequences.extend, card),
+        accept_drafts=bind(sequences.accept_drafts, card),
+        keep_streams=bind(sequences.keep_streams, card),
     )
 
 

@@ -120,7 +120,7 @@ def embed(card: Card, table: HostTable, streams: int, batch: Batch) -> Tensor:
     with _gathering(card, table, out) as (rows, stored):
         card.launch(
             _embed, (len(out),), table.address, table.scale, rows, batch.history, batch.slots, batch.positions,
-            batch.history.shape[1], stored, *rows.shape[1:], warps=8,
+            batch.history.stride(0), stored, *rows.shape[1:], warps=8,
         )  # fmt: skip
     return out
 

@@ -12,17 +12,14 @@ from flashover.kernels.operands import Rotary
 
 @triton.jit(do_not_specialize=["back", "reach"])
 def _place(
-    CARD: constexpr, lengths: Ptr, slots: Ptr, before: Ptr, ahead: Ptr, coordinates: Ptr, frequencies: Ptr, axes: Ptr,
+    CARD: constexpr, starts: Ptr, slots: Ptr, before: Ptr, coordinates: Ptr, frequencies: Ptr, axes: Ptr,
     rotation: Ptr, positions: Ptr, back: Val, reach: Val, AMPLITUDE: constexpr, BLOCK: constexpr, PAIRS: constexpr,
 ) -> None:  # fmt: skip
     """A `reach` of 0 stands for no coordinates, so that one kernel serves with and without the vision tower."""
     begin(CARD)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
-    position = tl.load(lengths + slot) + tl.load(before + token) - back
-    if ahead is not None:
-        position += tl.load(ahead + slot)
-    position = tl.maximum(position, 0)
+    position = tl.maximum(tl.load(starts + slot) + tl.load(before + token) - back, 0)
     tl.store(positions + token, position)
     of_block, pair = tl.arange(0, 2)[:, None], tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
     own, real = position - of_block * (position % BLOCK), (pair < PAIRS) & (of_block < 2)
@@ -34,14 +31,13 @@ def _place(
 
 
 def place_tokens(
-    card: Card, lengths: Tensor, slots: Tensor, before: Tensor, ahead: Tensor | None, back: int, rotary: Rotary,
-    coordinates: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    card: Card, starts: Tensor, slots: Tensor, before: Tensor, back: int, rotary: Rotary, coordinates: Tensor | None
+) -> tuple[Tensor, Tensor]:
     tokens, pairs = len(slots), len(rotary.frequencies)
     rotation, positions = rotary.frequencies.new_empty(tokens, 2, 2, pairs), slots.new_empty(tokens)
-    laid_out, reach = (lengths, 0) if coordinates is None else (coordinates, coordinates.shape[1])
+    laid_out, reach = (starts, 0) if coordinates is None else (coordinates, coordinates.shape[1])
     card.launch(
-        _place, (tokens,), lengths, slots, before, ahead, laid_out, rotary.frequencies, rotary.axes, rotation,
+        _place, (tokens,), starts, slots, before, laid_out, rotary.frequencies, rotary.axes, rotation,
         positions, back, reach, rotary.amplitude, rotary.block, pairs, warps=2,
     )  # fmt: skip
     return rotation, positions

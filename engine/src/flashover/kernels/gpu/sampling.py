@@ -12,7 +12,7 @@ from triton.language import constexpr
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, ordered_bits
 from flashover.kernels.gpu.sizes import cdiv
-from flashover.kernels.operands import SamplingState
+from flashover.kernels.operands import SamplingState, Sequences
 from flashover.kernels.twins import sampling as twin
 
 _GROUP, _GROUPS_AT_ONCE = constexpr(128), constexpr(32)
@@ -20,10 +20,11 @@ _STRIDE, _FIRST_MIX, _SECOND_MIX = map(constexpr, (twin.STRIDE, twin.FIRST_MIX, 
 _LARGEST = constexpr(3.4028234663852886e38)
 
 
-@triton.jit(do_not_specialize=["most"])
+@triton.jit(do_not_specialize=["history_width"])
 def _penalise(
-    CARD: constexpr, logits: Ptr, slots: Ptr, knobs: Ptr, seen: Ptr, bias: Ptr, allowed: Ptr, drafts: Ptr,
-    penalised: Ptr, maxima: Ptr, most: Val, V: constexpr, GROUPS: constexpr, MASKS: constexpr,
+    CARD: constexpr, logits: Ptr, slots: Ptr, positions: Ptr, knobs: Ptr, seen: Ptr, bias: Ptr, allowed: Ptr,
+    history: Ptr, lengths: Ptr, penalised: Ptr, maxima: Ptr, history_width: Val, V: constexpr, GROUPS: constexpr,
+    MASKS: constexpr,
 ) -> None:  # fmt: skip
     """A logit that is not finite makes its group's maximum infinite, which marks the row as failed."""
     begin(CARD)
@@ -33,11 +34,11 @@ def _penalise(
     token = group[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
     raw, times = tl.load(logits + row * V + token, token < V, 0.0), tl.load(seen + slot * V + token, token < V, 0)
     before = 0
-    if drafts is not None:
-        for place in range(most):
-            draft = tl.load(drafts + row * most + place)
-            times += tl.where(token == draft, 2, 0)
-            before += (draft >= 0).to(tl.int32)
+    if history is not None:
+        length = tl.load(lengths + slot)
+        before = tl.load(positions + row) - length
+        for place in range(before):
+            times += tl.where(token == tl.load(history + slot * history_width + length + 1 + place), 2, 0)
     presence, frequency, repetition = (
         tl.load(knobs + 7 * slot + 4),
         tl.load(knobs + 7 * slot + 5),
@@ -195,23 +196,25 @@ def _decide(
 
 
 def sample(
-    card: Card, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState, drafts: Tensor | None = None
-) -> Tensor:
+    card: Card, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState,
+    drafted: Sequences | None = None,
+) -> Tensor:  # fmt: skip
     rows, vocabulary = logits.shape
     tiles = cdiv(vocabulary, _GROUPS_AT_ONCE.value * _GROUP.value)
     groups = tiles * _GROUPS_AT_ONCE.value
     penalised, maxima, bounds, scores = (logits.new_empty(rows, n) for n in (groups * _GROUP.value, groups, 2, tiles))
     live, winners, tokens = slots.new_empty(rows, groups), slots.new_empty(rows, tiles), slots.new_empty(rows)
     knobs = state.knobs
-    most, masks = (0 if x is None else x.shape[1] for x in (drafts, state.allowed))
+    history, lengths = (drafted.history, drafted.lengths) if drafted else (None, None)
+    history_width, masks = (0 if x is None else x.shape[1] for x in (history, state.allowed))
     card.launch(
-        _penalise, (tiles, rows), logits, slots, knobs, state.seen, state.bias, state.allowed, drafts, penalised,
-        maxima, most, vocabulary, groups, masks, warps=8,
+        _penalise, (tiles, rows), logits, slots, positions, knobs, state.seen, state.bias, state.allowed, history,
+        lengths, penalised, maxima, history_width, vocabulary, groups, masks, warps=8,
     )  # fmt: skip
     card.launch(_find_cutoff, (rows,), slots, knobs, penalised, maxima, live, bounds, vocabulary, groups, warps=8)
     card.launch(
         _draw, (tiles, rows), slots, positions, knobs, state.seeds, penalised, bounds, scores, winners, groups, warps=16
     )
-    counted = state.seen if drafts is None else None
+    counted = None if drafted else state.seen
     card.launch(_decide, (rows,), slots, counted, bounds, scores, winners, tokens, vocabulary, tiles, warps=1)
     return tokens

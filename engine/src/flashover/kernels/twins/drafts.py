@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
-from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
+from flashover.kernels.operands import Deferred, DeltaNetState, DeltaNetWeights
 from flashover.kernels.twins.deltanet import recur
 
 
@@ -23,10 +23,12 @@ def try_deltanet(
     return out
 
 
-def keep_deltanet(memory: Tensor, corrections: Tensor, slots: Tensor, counts: Tensor) -> None:
+def keep_deltanet(deferred: Deferred, slots: Tensor, counts: Tensor) -> None:
     """Apply the first `counts` of each slot's recorded updates. A sequence's first token is never one of them."""
-    for slot, count in zip(slots.tolist(), counts.tolist(), strict=True):
-        for written in corrections[slot, :count]:
-            key, correction, decay = torch.split(written[:, : sum(memory.shape[2:]) + 1], [*memory.shape[2:], 1], -1)
-            memory[slot] *= decay[:, :, None]
-            memory[slot] += key[:, :, None] * correction[:, None]
+    for memory, corrections in zip(deferred.memories, deferred.corrections, strict=True):
+        widths = [*memory.shape[2:], 1]
+        for slot, count in zip(slots.tolist(), counts.tolist(), strict=True):
+            for written in corrections[slot, :count]:
+                key, correction, decay = torch.split(written[:, : sum(widths)], widths, -1)
+                memory[slot] *= decay[:, :, None]
+                memory[slot] += key[:, :, None] * correction[:, None]

@@ -7,15 +7,13 @@ from flashover.kernels.operands import Rotary
 
 
 def place_tokens(
-    lengths: Tensor, slots: Tensor, before: Tensor, ahead: Tensor | None, back: int, rotary: Rotary,
-    coordinates: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Return a batch's rotation and positions. A row starts at its slot's length, plus `ahead` and less `back`.
+    starts: Tensor, slots: Tensor, before: Tensor, back: int, rotary: Rotary, coordinates: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return a batch's rotation and positions. A row starts at its slot's entry in `starts`, less `back`.
 
     `coordinates`, [slots, positions, 3], are the rotary positions. Without them, each axis has the token's position.
     """
-    start = lengths[slots] - back if ahead is None else lengths[slots] - back + ahead[slots]
-    positions = (start + before).clamp_(min=0)  # the spare slot is empty
+    positions = (starts[slots] - back + before).clamp_(min=0)  # the spare slot is empty
     own_and_block = torch.stack((positions, positions - positions % rotary.block), 1)
     if coordinates is None:
         turns = own_and_block[..., None]

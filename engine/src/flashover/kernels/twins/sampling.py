@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from flashover.kernels.operands import SamplingState
+from flashover.kernels.operands import SamplingState, Sequences
 
 # SplitMix64's constants, as signed integers.
 STRIDE, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 
 
 def sample(
-    logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState, drafts: Tensor | None = None
+    logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState, drafted: Sequences | None = None
 ) -> Tensor:
     """Return a token for each row of float32 logits, or -1 where they are not finite, and count it as seen.
 
     The order is bias, penalties, mask, temperature, top-k, top-p, min-p. Tokens that tie with a filter's last one are
-    kept. `drafts`, [rows, most] padded with -1, count as generated before the row's token, which is then not counted.
+    kept. With `drafted`, a slot's drafts up to the row's position count as generated, and the new token is not counted.
     """
     tokens = torch.full_like(slots, -1)
     for row, slot in enumerate(slots.tolist()):
@@ -23,8 +23,8 @@ def sample(
             continue
         temperature, top_k, top_p, min_p, presence, frequency, repetition = state.knobs[slot]
         z, seen, earlier = logits[row] + state.bias[slot], state.seen[slot], slots[:0]
-        if drafts is not None:
-            earlier = drafts[row][drafts[row] >= 0]
+        if drafted is not None:
+            earlier = drafted.history[slot, drafted.lengths[slot] + 1 : positions[row] + 1]
             seen = seen.index_add(0, earlier, torch.full_like(earlier, 2))
         z = torch.where(seen > 0, torch.where(z > 0, z / repetition, z * repetition), z)
         z = (z - presence * (seen > 1) - frequency * (seen >> 1)).nan_to_num()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flashover.kernels.batch import Batch
 from flashover.kernels.kernel_set import Route, Sample
-from flashover.kernels.operands import Routing, SamplingState
+from flashover.kernels.operands import Routing, SamplingState, Sequences
 from flashover.plan.speed import TOKENS_A_ROUND
 from flashover.runner.lanes import Lanes
 from flashover.spec.config import ExpertsConfig
@@ -61,12 +61,13 @@ class Imposer:
 
     def __init__(self, lanes: Lanes, imposed: Imposed) -> None:
         stage, device = lanes.stage, lanes.slots.device
-        self._history, self._own_agreeing = lanes.slots.history, lanes.decode.agreeing
+        self._history = lanes.slots.history
         self._accepted = _acceptance(imposed).to(device)
-        self._unimposed = torch.tensor([False, False, True, not imposed.acceptance], device=device)
+        unimposed = torch.tensor([False, False, True, not imposed.acceptance], device=device)
+        self._imposed = self._accepted.masked_fill(unimposed[:, None], -1).flatten()
         self._least_text = 0 if imposed.texts else len(TEXTS)
         if imposed.acceptance or imposed.texts:
-            lanes.decode.agreeing = self._agreeing
+            lanes.decode.imposing = self._imposing
         if imposed.texts and stage.last and lanes.capacity.depth:
             self._prompt_lengths, self._admit = torch.zeros_like(lanes.slots.lengths), lanes.sampler.admit
             lanes.sampler.admit = self._admit_with_length  # type: ignore[method-assign]
@@ -81,11 +82,11 @@ class Imposer:
     def _places(self, batch: Batch, back: Tensor | int = 0) -> Tensor:
         return (batch.history[:, 0][batch.slots] + batch.positions - back) % _LENGTH
 
-    def _agreeing(self, batch: Batch, matches: Tensor) -> Tensor:
-        drafts = matches.shape[1]
-        texts = self._texts(batch.slots[:: drafts + 1])
-        imposed = self._accepted[texts, self._places(batch)[:: drafts + 1]].clamp(max=drafts)
-        return torch.where(self._unimposed[texts], self._own_agreeing(batch, matches), imposed)
+    def _imposing(self, batch: Batch) -> Tensor:
+        width = len(batch.slots) // len(batch.rows)
+        firsts = self._history[:, 0].index_select(0, batch.slots[::width])
+        places = (firsts + batch.positions[::width]) % _LENGTH
+        return self._imposed.index_select(0, places.add_(firsts.clamp(self._least_text, len(TEXTS)), alpha=_LENGTH))
 
     def _texts(self, slots: Tensor) -> Tensor:
         return self._history[:, 0][slots].clamp(self._least_text, len(TEXTS))
@@ -96,10 +97,10 @@ class Imposer:
 
     def _sample(
         self, sample: Sample, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState,
-        drafts: Tensor | None = None,
+        drafted: Sequences | None = None,
     ) -> Tensor:  # fmt: skip
         """The MTP layer draws without masks. It is left to guess, so a copy gains only what is looked up."""
-        drawn = sample(logits, slots, positions, state, drafts)
+        drawn = sample(logits, slots, positions, state, drafted)
         if state.allowed is None:
             return drawn
         copied = self._history[slots, (positions + 1 - self._prompt_lengths[slots]).clamp_(min=0)]

@@ -32,7 +32,7 @@ def stand_behind_compile_caches():
     The engine's own keys cover a kernel's source, its constants and the compiler. The store's also cover the code that
     makes those keys and entries, and the exact release of each compiler.
     """
-    sources = "compile_cache.py", "gpu/cache.py", "gpu/card.py", "v100/nvrtc.py"
+    sources = "compile_cache.py", "gpu/cache.py", "gpu/card.py", "cuda/nvrtc.py"
     digest = hashlib.sha256(b"".join(Path(kernels.__file__).parent.joinpath(name).read_bytes() for name in sources))
     releases = (path.name for path in Path(metadata.distribution("torch").locate_file("")).glob("*.dist-info"))
     prefix = repr((digest.hexdigest(), sorted(name for name in releases if "triton" in name or "nvrtc" in name)))

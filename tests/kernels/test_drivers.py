@@ -82,7 +82,7 @@ def rocm(monkeypatch):
     """torch's ROCm build has fewer properties, and no module of CUDA's can be imported beside it."""
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=104))
-    monkeypatch.delitem(sys.modules, "flashover.kernels.v100.nvrtc", raising=False)
+    monkeypatch.delitem(sys.modules, "flashover.kernels.cuda.nvrtc", raising=False)
     for name in ("cuda", "cuda.bindings", "nvidia"):
         monkeypatch.setitem(sys.modules, name, None)
 
@@ -91,7 +91,7 @@ def test_rocm_gets_the_triton_kernels_and_imports_nothing_of_cuda(rocm):
     (card,) = kernels_for(torch.device("cuda"), REAL).attend.args
     assert card.tensor_cores and not (card.ptx or card.fp8 or card.chains)
     with pytest.raises(SettingsError, match="need NVRTC"):
-        __import__("flashover.kernels.v100.nvrtc")
+        __import__("flashover.kernels.cuda.nvrtc")
 
 
 @pytest.mark.parametrize("hip, call", [("7.0", "hipHostGetDevicePointer"), (None, "cuMemHostGetDevicePointer_v2")])

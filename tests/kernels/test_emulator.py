@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flashover.kernels.v100.program import Program
+from flashover.kernels.v100.sources import SOURCES
 from tests.kernels import emulator
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def test_arguments_are_checked_and_shared_memory_starts_poisoned():
 
 def test_a_missing_barrier_gives_wrong_numbers():
     types = {"Out": "float", "Stored": "half", "Step": "void", "E4M3": False}
-    source = Program.of("dense", 64, TOKENS=16, ROWS=32, DEPTH=128, AHEAD=1, **types).source()
+    source = SOURCES.program("dense", 64, TOKENS=16, ROWS=32, DEPTH=128, AHEAD=1, **types).source()
     x, weight = torch.randn(16, 512).half(), torch.randn(32, 512).half()
     for prefix, right in (("", True), ("#include <device.cuh>\n#define __syncthreads()\n", False)):
         out = torch.empty(16, 32)

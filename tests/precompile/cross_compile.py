@@ -101,7 +101,7 @@ def surprise(architecture, folder, dtype, formats, drafts, savings=""):
     checkpoint, wanted, rng = model_of(formats), set(), random.Random(0)
     mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: wanted.add((kernel.__name__, key))).start()
     if architecture.startswith("sm7"):
-        mock.patch("flashover.kernels.v100.nvrtc.Compiler.binary", lambda _, program: wanted.add(program)).start()
+        mock.patch("flashover.kernels.cuda.nvrtc.Compiler.binary", lambda _, program: wanted.add(program)).start()
     kernels = compiling_kernels(architecture, checkpoint.census, CompileCache(folder))
     lanes = warmed_up(
         checkpoint, kernels, dtype, slots=4, drafts=int(drafts), **(SAVINGS | {"cached": True} if savings else {})

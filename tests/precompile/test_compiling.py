@@ -17,7 +17,7 @@ import triton
 
 from flashover.kernels import gpu
 from flashover.kernels.compile_cache import CompileCache
-from flashover.kernels.v100.program import SOURCES
+from flashover.kernels.v100.sources import SOURCES
 from flashover.precompile.targets import CARDS
 from tests import store
 
@@ -111,7 +111,7 @@ def test_the_v100s_kernels_fit_and_use_the_tensor_cores(filled, architecture, tm
         if entry.name in ON_TENSOR_CORES and "HMMA" not in dump(entry, "-sass", tmp_path):
             faults.append(f"{entry.name} has no HMMA")
     assert faults == []
-    in_cuda = {path.stem for path in SOURCES.glob("*.cu")}
+    in_cuda = {path.stem for path in SOURCES.folder.glob("*.cu")}
     assert in_cuda > ON_TENSOR_CORES
     assert {entry.name for entry in entries} == triton_kernel_names() - REPLACED - ON_LARGE_CARDS | in_cuda
 

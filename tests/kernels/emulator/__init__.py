@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 import pytest
 from torch import Tensor
 
-from flashover.kernels.v100.program import SOURCES, parameters
+from flashover.kernels.cuda.program import parameters
+from flashover.kernels.v100.sources import SOURCES
 from tests import store
 
 FLAGS = [
@@ -25,7 +26,7 @@ FLAGS = [
     "-w",
 ]
 FLAGS += ["-fno-gnu-unique", "-Wl,-Bsymbolic", *(["-mf16c"] if platform.machine() == "x86_64" else [])]
-INCLUDES = Path(__file__).parent, SOURCES
+INCLUDES = Path(__file__).parent, SOURCES.folder
 ENTRY = """
 extern "C" const char* launch(u32 x, u32 y, u32 z, const emulator::Argument* arguments, int count, int others) {
   return emulator::launch([] { emulator::call(%s); }, {x, y, z}, arguments, count, others);

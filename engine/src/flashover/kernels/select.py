@@ -28,6 +28,6 @@ def kernels_for(
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if not takes_v100_kernels(card, settings):
         return triton_kernels(card, settings)
-    from flashover.kernels.v100.nvrtc import Compiler, Launcher  # ROCm has no cuda-bindings
+    from flashover.kernels.cuda.nvrtc import Compiler, Launcher  # ROCm has no cuda-bindings
 
     return v100_kernels(card, Launcher(Compiler(card.sm, cache)))

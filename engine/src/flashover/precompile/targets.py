@@ -69,7 +69,7 @@ def compiling_kernels(
     triton.runtime.driver.set_active(_Absent(GPUTarget(*(("cuda", card.sm) if card.sm else ("hip", name)), wave)))
     if not takes_v100_kernels(card, settings):
         return triton_kernels(card, settings)
-    from flashover.kernels.v100.nvrtc import Compiler  # ROCm has no cuda-bindings
+    from flashover.kernels.cuda.nvrtc import Compiler  # ROCm has no cuda-bindings
 
     compiler = Compiler(card.sm, cache)
     return v100_kernels(card, lambda program, *_: compiler.binary(program))

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import CHUNK, Batch
+from flashover.kernels.cuda.program import Launch
 from flashover.kernels.gpu import attention, indexer
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState
-from flashover.kernels.v100.program import Launch, Program, stored_type
+from flashover.kernels.v100.sources import SOURCES, stored_type
 from flashover.spec.config import AttentionConfig
 
 _WIDEST = 128  # of an index head, whose two tiles must fit 48 KiB
@@ -28,7 +29,7 @@ def attend(
     tokens, group = len(queries), config.heads // config.key_heads
     if queries.dtype != torch.float16 or group > 16:
         return attention.attend(card, queries, projected, visible, state, config, batch)
-    program = Program.of(
+    program = SOURCES.program(
         "attend", 128, WIDTH=config.width, KEY_HEADS=config.key_heads, BLOCK=config.block, BLOCKS=config.blocks,
         Stored=stored_type(state.keys),
     )  # fmt: skip
@@ -51,7 +52,7 @@ def score_blocks(
     size, stride = 1 if batch.decoding else CHUNK, scores.shape[1]
     tiles = cdiv(size, 64 // config.index_heads)
     working = min(len(chunks), len(batch.rows)) if batch.decoding else len(chunks) * tiles
-    program = Program.of(
+    program = SOURCES.program(
         "score", 128, HEADS=config.index_heads, WIDTH=config.index_width, BLOCK=config.block, BLOCKS=config.blocks,
         PAGE_BLOCKS=batch.page_size // config.block,
     )  # fmt: skip

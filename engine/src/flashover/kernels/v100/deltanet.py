@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import CHUNK, Batch
+from flashover.kernels.cuda.program import Launch
 from flashover.kernels.gpu import deltanet as portable
 from flashover.kernels.gpu import drafts
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.operands import DeltaNetState, DeltaNetWeights
-from flashover.kernels.v100.program import Launch, Program
+from flashover.kernels.v100.sources import SOURCES
 
 _WIDEST = 128  # of a head, whose state must fit the registers
 
@@ -47,7 +48,7 @@ def _step(
     most, width = (1, 0) if corrections is None else corrections.shape[1::2]
     # With two blocks to a processor, one's state moves while the other computes. Drafts need twice the registers.
     threads = 512 if corrections is None else 256
-    program = Program.of(
+    program = SOURCES.program(
         "step", min(threads, config.key_width * config.value_width // 4), KEY_WIDTH=config.key_width,
         VALUE_WIDTH=config.value_width, TAPS=config.taps, SILU=config.gate == "silu", EPSILON=float(weights.epsilon),
         COUNT=len(projected) // rows, MOST=most, TRYING=corrections is not None, RESIDENT=2,
@@ -70,11 +71,11 @@ def _through_chunks(
     decays = mixed.new_empty(tokens, heads, dtype=torch.float32)
     sizes = {"CHUNK": CHUNK, "KEY_WIDTH": config.key_width, "VALUE_WIDTH": config.value_width}
     launch(
-        Program.of("within_chunks", max(128, CHUNK + config.key_width), **sizes), (heads, len(batch.chunks)), projected,
-        mixed, weights.rate, weights.bias, batch.chunks, readers, writers, decays, config.key_heads,
+        SOURCES.program("within_chunks", max(128, CHUNK + config.key_width), **sizes), (heads, len(batch.chunks)),
+        projected, mixed, weights.rate, weights.bias, batch.chunks, readers, writers, decays, config.key_heads,
     )  # fmt: skip
     launch(
-        Program.of("across_chunks", 8 * values, **sizes, VALUES=values),
+        SOURCES.program("across_chunks", 8 * values, **sizes, VALUES=values),
         (config.value_width // values, heads, len(batch.rows)), mixed, readers, writers, decays, state.memory, out,
         batch.rows, batch.slots, batch.positions, config.key_heads,
     )  # fmt: skip

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from flashover.kernels.cuda.program import Constant, Launch
 from flashover.kernels.gpu import dense, streams
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.matrices import tensors_of
 from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.int8 import Matrix
-from flashover.kernels.v100.program import Constant, Launch, Program
+from flashover.kernels.v100.sources import SOURCES
 
 _MOST_TOKENS, _DEPTH = 64, 128
 # The number of parts is a constant of the kernels that add them, so it follows the V100 and not the card at hand.
@@ -40,7 +41,7 @@ def mix_streams(card: Card, launch: Launch, normed: Tensor, lowered: Tensor, up:
     out, columns = normed.new_empty(tokens, width), 16 if tokens <= 128 else 32
     own = tensors_of(up)[:3]
     tile = _token_tile(tokens) | {"ROWS": count * columns, "DEPTH": 64}
-    program = Program.of("mix", 32 * count, **tile, STREAMS=count, HIDDEN=width, RANK=rank, **_types(*own))
+    program = SOURCES.program("mix", 32 * count, **tile, STREAMS=count, HIDDEN=width, RANK=rank, **_types(*own))
     launch(program, (cdiv(width, columns), cdiv(tokens, tile["TOKENS"])), normed, hidden, *own, out, tokens)
     return out, gate
 
@@ -75,7 +76,7 @@ def _product_of_rows(
     rows, columns = own[0].shape
     enough = 3 * _PROCESSORS if len(x) <= 32 else _PROCESSORS * 3 // 4  # blocks, each of which reads all the tokens
     tall = 64 if cdiv(rows, 64) * parts >= enough else 32
-    program = Program.of(
+    program = SOURCES.program(
         "dense", 2 * tall, **_token_tile(len(x)), ROWS=tall, DEPTH=_DEPTH,
         Out="half" if out.dtype == torch.float16 else "float", **_types(*own),
     )  # fmt: skip

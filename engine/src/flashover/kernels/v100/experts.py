@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flashover.kernels.cuda.program import Constant, Launch
 from flashover.kernels.gpu import experts
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.planes import reading
 from flashover.kernels.gpu.sizes import cdiv
 from flashover.kernels.gpu.unpack import RUN
 from flashover.kernels.operands import Routing
-from flashover.kernels.v100.program import Constant, Launch, Program
+from flashover.kernels.v100.sources import SOURCES
 from flashover.spec.formats import RECORD_UNIT
 from flashover.spec.planes import Planes
 from flashover.weights.packed import Packed
@@ -88,7 +89,9 @@ def _product(
     if tokens <= _MOST_ALONE:
         steps = cdiv(columns, 2 * RUN)
         warps = min(4, cdiv(steps, kind.at_once))
-        program = Program.of("single_experts", 32 * warps, **constants, AT_ONCE=min(kind.at_once, cdiv(steps, warps)))
+        program = SOURCES.program(
+            "single_experts", 32 * warps, **constants, AT_ONCE=min(kind.at_once, cdiv(steps, warps))
+        )
         launch(program, (cdiv(width * (1 + gated), 16), pairs), *first, routing.experts, *last)
         return
     # Few tokens only stream the weights, so small tiles keep more in flight. Many are bound by unpacking, once a tile.
@@ -97,5 +100,5 @@ def _product(
     tile = {"TOKENS": group, "ROWS": _ROWS, "DEPTH": RUN, "AHEAD": ahead}
     # With narrow counts, four of the small tiles fit a V100's shared memory.
     constants["Count"] = "short" if group == 16 and 8 * count < 2**15 else "int"
-    program = Program.of("grouped_experts", 128, **constants, **tile, EXPERTS=count, RESIDENT=resident)
+    program = SOURCES.program("grouped_experts", 128, **constants, **tile, EXPERTS=count, RESIDENT=resident)
     launch(program, (min(jobs, _BLOCKS_A_PROCESSOR * card.processors),), *first, routing.counts, routing.members, *last)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+from flashover.kernels.cuda.program import Launch
 from flashover.kernels.gpu import indexer
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.kernel_set import triton_kernels
 from flashover.kernels.kernel_set import Kernels, bind
 from flashover.kernels.v100 import attention, deltanet, dense, experts
-from flashover.kernels.v100.program import Launch
 from flashover.spec.cards import why_too_old
 from flashover.spec.errors import SettingsError
 from flashover.spec.settings import Settings

@@ -8,34 +8,31 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from flashover.kernels.int8 import Int8, Rows
-
-SOURCES = Path(__file__).with_name("cuda")
-
 Constant = int | float | str  # a string names a type
 Argument = Tensor | int | None
 Launch = Callable[..., object]  # takes a Program, a grid, and then the kernel's arguments
 
 
+class Sources(NamedTuple):
+    """A folder with a file for each kernel, and their headers."""
+
+    folder: Path
+
+    def program(self, name: str, threads: int, **constants: Constant) -> "Program":
+        """The compiler leaves registers for RESIDENT blocks on a processor. Each may ask for SHARED bytes."""
+        return Program(self, name, threads, tuple({"THREADS": threads, "RESIDENT": 1, **constants}.items()))
+
+
 class Program(NamedTuple):
+    sources: Sources
     name: str  # of the kernel and of its file
     threads: int
     constants: tuple[tuple[str, Constant], ...]
 
-    @classmethod
-    def of(cls, name: str, threads: int, **constants: Constant) -> "Program":
-        """The compiler leaves registers for RESIDENT blocks on a processor."""
-        return cls(name, threads, tuple({"THREADS": threads, "RESIDENT": 1, **constants}.items()))
-
     def source(self) -> str:
         lines = [_declare(*constant) for constant in self.constants]
-        text = (SOURCES / f"{self.name}.cu").read_text()
+        text = (self.sources.folder / f"{self.name}.cu").read_text()
         return "\n".join([*lines, f'#line 1 "{self.name}.cu"', text])
-
-
-def stored_type(rows: Rows) -> str:
-    """The `Stored` that int8.cuh takes."""
-    return "u8" if isinstance(rows, Int8) else "half"
 
 
 def _declare(name: str, value: Constant) -> str:
@@ -45,8 +42,8 @@ def _declare(name: str, value: Constant) -> str:
 
 
 @cache
-def headers() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cuh"))}
+def headers(sources: Sources) -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(sources.folder.glob("*.cuh"))}
 
 
 def parameters(arguments: Sequence[Argument]) -> tuple[tuple[int, ...], tuple[type, ...]]:

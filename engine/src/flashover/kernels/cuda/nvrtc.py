@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from flashover.kernels.compile_cache import CompileCache, Entry
-from flashover.kernels.v100.program import Argument, Program, headers, parameters
+from flashover.kernels.cuda.program import Argument, Program, headers, parameters
 from flashover.spec.errors import EngineError, SettingsError
 from flashover.wire.activity import COMPILING
 
@@ -13,7 +13,7 @@ try:
     from cuda.bindings import driver, nvrtc  # type: ignore[import-untyped, import-not-found]
 except ImportError as error:
     raise SettingsError(
-        f"The V100's kernels need NVRTC, which a CUDA build of torch brings ({error}). Install one, or run "
+        f"This card's kernels need NVRTC, which a CUDA build of torch brings ({error}). Install one, or run "
         "`pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`."
     ) from None
 
@@ -27,12 +27,17 @@ class Compiler:
             raise SettingsError(
                 f"{self._toolchain} cannot compile for sm_{sm}. The V100 needs CUDA 12: install torch==2.10.0."
             )
-        self._options = [f"--gpu-architecture=sm_{sm}".encode(), b"--std=c++17", b"--device-as-default-execution-space"]
+        target = "sm_90a" if sm == 90 else f"sm_{sm}"  # with the instructions that only Hopper has
+        self._options = [
+            f"--gpu-architecture={target}".encode(),
+            b"--std=c++17",
+            b"--device-as-default-execution-space",
+        ]
 
     def binary(self, program: Program) -> bytes:
         if program not in self._binaries:
             source = program.source()
-            key = repr((self._toolchain, self._options, headers(), source))
+            key = repr((self._toolchain, self._options, headers(program.sources), source))
             entry = self._cache.get(key) if self._cache else None
             if entry is None:
                 with COMPILING:
@@ -44,7 +49,8 @@ class Compiler:
         return self._binaries[program]
 
     def _compile(self, program: Program, source: str) -> bytes:
-        names, texts = ([text.encode() for text in column] for column in (headers(), headers().values()))
+        included = headers(program.sources)
+        names, texts = ([text.encode() for text in column] for column in (included, included.values()))
         (unit,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), program.name.encode(), len(names), texts, names))
         try:
             if nvrtc.nvrtcCompileProgram(unit, len(self._options), self._options)[0]:
@@ -63,16 +69,23 @@ class Launcher:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._functions: dict[Program, Any] = {}
+        self._functions: dict[Program, tuple[Any, int]] = {}
 
     def __call__(self, program: Program, grid: tuple[int, ...], *arguments: Argument) -> None:
-        if (function := self._functions.get(program)) is None:
-            torch.cuda.current_stream().synchronize()  # makes torch's context current in this thread
-            (module,) = _checked(driver.cuModuleLoadData(self._compiler.binary(program)))
-            (function,) = _checked(driver.cuModuleGetFunction(module, program.name.encode()))
-            self._functions[program] = function
-        blocks, stream = (*grid, 1, 1)[:3], torch.cuda.current_stream().cuda_stream
-        _checked(driver.cuLaunchKernel(function, *blocks, program.threads, 1, 1, 0, stream, parameters(arguments), 0))
+        if (loaded := self._functions.get(program)) is None:
+            loaded = self._functions[program] = self._load(program)
+        (function, shared), stream = loaded, torch.cuda.current_stream().cuda_stream
+        shape = *(*grid, 1, 1)[:3], program.threads, 1, 1
+        _checked(driver.cuLaunchKernel(function, *shape, shared, stream, parameters(arguments), 0))
+
+    def _load(self, program: Program) -> tuple[Any, int]:
+        torch.cuda.current_stream().synchronize()  # makes torch's context current in this thread
+        (module,) = _checked(driver.cuModuleLoadData(self._compiler.binary(program)))
+        (function,) = _checked(driver.cuModuleGetFunction(module, program.name.encode()))
+        if shared := int(dict(program.constants).get("SHARED", 0)):
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(function, limit, shared))
+        return function, shared
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,0 +1,1 @@
+"""Compiles and launches kernels that are written in CUDA C++."""

@@ -3,7 +3,6 @@
 import torch
 from torch.nn.functional import linear
 
-from flashover.kernels.int8 import Int8
 from tests.oracle import random_model, randomise
 from tools.demo.mtp import Mtp, add_to_checkpoint, last_streams
 
@@ -17,13 +16,12 @@ def save_with_mtp(folder):
 
 
 @torch.no_grad()
-def greedy_drafts(model, mtp, tokens, count, forced=(), whole_head=False):
+def greedy_drafts(model, mtp, tokens, count, forced=()):
     """Return the drafts that follow `tokens`, and the logits of each. The first may be `forced`."""
     streams, following, logits = last_streams(model, torch.tensor([tokens[:-1]])), list(tokens[1:]), []
-    head = model.lm_head.weight if whole_head else Int8.of(model.lm_head.weight).float()
     for place in range(count):
         found, ahead = mtp(model, streams, torch.tensor([following]))
         streams = torch.cat((streams, ahead[:, -1:]), 1)
-        logits.append(linear(found[0, -1], head))
+        logits.append(linear(found[0, -1], model.lm_head.weight))
         following.append(forced[place] if place < len(forced) else int(logits[-1].argmax()))
     return following[-count:], torch.stack(logits)

@@ -11,6 +11,7 @@ from flashover.checkpoint.opening import open_checkpoint
 from flashover.plan.choosing import serving_cards
 from flashover.plan.description import describe, expected_devices
 from flashover.plan.planner import footprints_of, plan
+from flashover.plan.sizes import coarse_bytes
 from flashover.plan.stages import deal_layers
 from flashover.plan.types import TableSplit
 from flashover.spec.cards import CARDS, read_cards
@@ -45,13 +46,15 @@ def test_where_no_expert_may_leave_speculation_gives_way_to_the_whole_context_un
 
 
 def test_the_heads_copy_for_drafts_gives_way_before_an_expert_leaves_the_card():
-    tight, roomy = (planned(gpus, max_model_len=32_768) for gpus in ("h100", "h200"))
+    tight, roomy = (planned(gpus, max_model_len=65_536) for gpus in ("h100", "h200"))
     assert [(each.capacity.head_copy, each.stages[0].experts) for each in (tight, roomy)] == [
         (False, None),
         (True, None),
     ]
     (footprint,) = footprints_of(CENSUS["nvfp4"], expected_devices(read_cards("h100"), None), Settings(), tight)
-    assert replace(footprint, draft_vocabulary=None).fixed["weights"] - footprint.fixed["weights"] == 248_320 * 2562
+    assert replace(footprint, draft_vocabulary=None).fixed["weights"] - footprint.fixed["weights"] == coarse_bytes(
+        248_320, 2560
+    )
 
 
 def test_snapshots_take_only_the_host_memory_that_the_table_leaves():

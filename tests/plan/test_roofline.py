@@ -26,7 +26,7 @@ def test_a_round_reads_the_head_for_each_draft_and_the_state_again():
     def moved(drafts, vocabulary=None):
         return roofline.round_bytes(replace(WHOLE, drafts=drafts, draft_vocabulary=vocabulary), 1024, TEN)
 
-    head, draft = 248_320 * (2560 + 2), moved(2) - moved(1)  # in 8 bits, with a scale for each row
+    head, draft = 248_320 * (1280 + 4) + 8 * 2560, moved(2) - moved(1)  # in 4 bits, with its scales
     assert moved(4) == pytest.approx(roofline.step_bytes(WHOLE, 1, 1024, TEN) + (108 << 20) + 4 * draft)
     assert 0.2e9 < draft - head < 0.25e9  # one layer, its two projections and ten FP8 experts
     assert moved(4) - moved(4, 32_768) == 4 * (head - 32_768 * 2560 * 2)

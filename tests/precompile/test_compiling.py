@@ -211,7 +211,11 @@ def test_a_product_s_registers_are_seen_to_be_overwritten():
 
 def test_no_product_on_hopper_has_its_operand_overwritten(filled, tmp_path):
     """A card shows this only now and then, as a few wrong rows."""
-    products = (entry for entry in filled[1]("sm90") if entry.name in REPLACED | ON_LARGE_CARDS | {"_product"})
+    products = (
+        entry
+        for entry in filled[1]("sm90")
+        if entry.name in REPLACED | ON_LARGE_CARDS | {"_product", "_coarse_product"}
+    )
     loops = [(entry.name, loop) for entry in products for loop in loops_with_products(entry, tmp_path)]
     assert {name for name, _ in loops} >= {"_grouped", "_product", "_attend_together"}
     assert [name for name, loop in loops if overwrites_an_operand(loop)] == []

@@ -63,7 +63,7 @@ def test_a_prefix_hit_copies_the_scales_of_8_bit_keys(saved, device):
 def test_a_draft_vocabulary_keeps_common_special_and_seen_tokens_and_changes_no_answer(saved, plain, device):
     short = Local(saved[0], device=device, speculative_tokens=1, draft_vocabulary=5)
     drawn, logits = drafts_after(short, prompt(30))
-    (expected,) = greedy_drafts(*saved[1:], [*prompt(30), drawn[0]], 1, whole_head=True)[1]
+    (expected,) = greedy_drafts(*saved[1:], [*prompt(30), drawn[0]], 1)[1]
     kept = sorted({*range(5), 7, *prompt(30), drawn[0]})  # 7 ends an answer
     assert (logits != UNWANTED).nonzero().flatten().tolist() == kept
     assert (logits - expected)[kept].abs().max() < 1e-5

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from flashover.checkpoint.opening import open_checkpoint
+from flashover.kernels.twins.coarse import BEST, HANDS
 from flashover.plan.memory import RankFootprint
 from flashover.spec.blocks import GGUF_TYPES
 from flashover.spec.dense import form_of
@@ -32,11 +33,14 @@ def assert_agrees(file, oracle, **options):
     return logits
 
 
-def assert_drafts_agree(file, oracle, whole_head=False):
-    """Drafts read the head itself if the file quantised it, and otherwise a copy in 8 bits."""
+def assert_drafts_agree(file, oracle):
+    """The rows that are rescored are exact, and the others are as near as 4 bits allow."""
     (first, *_), logits = drafts_after(Local(file), PROMPT.tolist())
-    expected = greedy_drafts(oracle, oracle.mtp, [*PROMPT.tolist(), first], 4, whole_head=whole_head)[1][-1]
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    expected = greedy_drafts(oracle, oracle.mtp, [*PROMPT.tolist(), first], 4)[1][-1]
+    errors = (logits - expected).abs()
+    assert errors[expected.topk(20).indices].max() < 1e-4
+    assert errors.sort().values[: HANDS * BEST].max() < 1e-4
+    assert errors.max() < 0.6 * expected.std()
 
 
 def any_blocks(type, columns=512):
@@ -85,7 +89,7 @@ def test_every_type_mixed_by_layer(model, half, tmp_path):
     file = gguf_files.write(tmp_path / "model.gguf", gguf_files.keys_of(model), tensors)
     assert len({each.down for each in open_checkpoint(str(file)).census.experts}) == 4
     assert_agrees(file, oracle)
-    assert_drafts_agree(file, oracle, whole_head=True)
+    assert_drafts_agree(file, oracle)
     assert_agrees(file, oracle, expert_device_memory=1 << 20, expert_host_memory=1 << 20)
 
 

@@ -145,7 +145,7 @@ def test_every_type_from_the_quantiser(model, whole, calls, tmp_path):
     for kind in ("exps", "blk"):  # the quantiser falls back to other types without a word
         assert {type for name, type in found.items() if ("exps" if "exps" in name else "blk") == kind} >= set(types)
     logits = assert_agrees(file, oracle := gguf_files.with_values(model, places, values))
-    assert_drafts_agree(file, oracle, whole_head=True)
+    assert_drafts_agree(file, oracle)
 
     # llama.cpp rounds activations to 8 bits, which now and then gives a token other experts. So the typical token is
     # compared, and it must be far closer to llama.cpp on this file than the model was before it was quantised.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
+from flashover.kernels.coarse import Coarse
 from flashover.kernels.int8 import Matrix
 from flashover.kernels.operands import (
     AttentionState,
@@ -31,6 +32,7 @@ from flashover.kernels.operands import (
 )
 from flashover.kernels.twins import (
     attention,
+    coarse,
     deltanet,
     dense,
     drafts,
@@ -69,6 +71,14 @@ class LinearParts(Protocol):
 
 class LinearWhere(Protocol):
     def __call__(self, x: Tensor, weight: Matrix, wanted: Tensor, out: Tensor) -> None: ...
+
+
+class LinearCoarse(Protocol):
+    def __call__(self, x: Tensor, weight: Coarse, out: Tensor) -> Tensor: ...
+
+
+class Rescore(Protocol):
+    def __call__(self, logits: Tensor, x: Tensor, weight: Matrix) -> None: ...
 
 
 class Inject(Protocol):
@@ -202,6 +212,8 @@ class Kernels:
     linear: Linear = dense.linear
     linear_parts: LinearParts = dense.linear_parts
     linear_where: LinearWhere = dense.linear_where
+    linear_coarse: LinearCoarse = coarse.linear_coarse
+    rescore: Rescore = coarse.rescore
     inject: Inject = streams.inject
     inject_and_norm: InjectAndNorm = streams.inject_and_norm
     mix_streams: MixStreams = streams.mix_streams

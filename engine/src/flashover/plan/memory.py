@@ -118,19 +118,21 @@ class RankFootprint:
 
     @property
     def draft_head_bytes(self) -> int:
-        """The rows of the output head that this rank reads for a draft, apart from a sequence's own tokens."""
+        """The rows of the output head that this rank reads for a draft, apart from the few that it picks out."""
         config = self.config
         rows = ceil((sizes.draft_rows(config, self.draft_vocabulary, self.width) or config.vocabulary) / self.width)
+        if not self.draft_vocabulary:
+            return sizes.coarse_bytes(rows, config.hidden)
         if form := self.census.dense_form(HEAD, config.hidden):
             return rows * row_bytes(form, config.hidden, self.itemsize)
-        return rows * (self._usual_row(config.hidden) if self.draft_vocabulary else config.hidden + self.itemsize)
+        return rows * self._usual_row(config.hidden)
 
     @property
     def _copies_head(self) -> bool:
         """Whether those rows are beside the head, and not part of it."""
         if self.draft_vocabulary:
             return self.drafting and self.width > 1 and self.draft_vocabulary < self.config.vocabulary
-        return self.drafting and not self.int8_dense and not self.census.dense_form(HEAD, self.config.hidden)
+        return self.drafting
 
     @cached_property
     def expert_bytes(self) -> int:

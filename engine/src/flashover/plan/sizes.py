@@ -44,6 +44,16 @@ def head_parameters(config: ModelConfig, width: int = 1) -> int:
     return (2 * config.streams * config.stream_rank + ceil(config.vocabulary / width)) * config.hidden
 
 
+def coarse_columns(columns: int) -> int:
+    """A copy of the output head in 4 bits rotates at least 64 of them together."""
+    return ceil(columns / 64) * 64
+
+
+def coarse_bytes(rows: int, columns: int) -> int:
+    """Of that copy, with a scale for each row, and a centre and a spread for each column."""
+    return rows * (coarse_columns(columns) // 2 + 4) + 8 * columns
+
+
 def draft_rows(config: ModelConfig, asked: int | None, width: int) -> int:
     """The first rows of the output head that every draft reads, at least one a rank. 0 stands for the whole head."""
     return max(asked, width) if asked and asked < config.vocabulary else 0

@@ -38,7 +38,7 @@ class Capacity:
     step_cells: int = 1 << 30
     disk_cells: int = 0
     cell_bytes: int = 0
-    head_copy: bool = True  # drafts read a copy of the output head in 8 bits, if that has more
+    head_copy: bool = True  # drafts read a copy of the output head in 4 bits
     only_lookups: bool = False  # drafts are looked up, although no MTP layer makes any
 
     @property

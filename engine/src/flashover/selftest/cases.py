@@ -11,6 +11,7 @@ from torch import Tensor
 from flashover.checkpoint.synthetic import FORMATS
 from flashover.kernels import operands
 from flashover.kernels.batch import CHUNK
+from flashover.kernels.coarse import Coarse
 from flashover.kernels.int8 import Int8, Matrix
 from flashover.kernels.kernel_set import Kernels
 from flashover.model.rotary import rotary_of
@@ -95,6 +96,12 @@ class Cases:
             lambda each: _changing(self._random(*wanted.shape), partial(each.linear_where, x, weight, wanted)),
             read=lambda out: out * wanted,
         )
+        if self._batch.decoding:
+            coarse, rough = Coarse.of(weight), self._random(*wanted.shape, scale=1e-3)
+            yield Case(
+                "linear_coarse", lambda each: partial(each.linear_coarse, x, coarse, rough.clone()), coarse.nbytes
+            )
+            yield Case("rescore", lambda each: _changing(rough.clone(), lambda own: each.rescore(own, x, weight)))
 
         streams, norm = self._random(tokens, count, hidden, scale=1e5), self._norm(count, hidden)  # beyond float16
         update = operands.BlockOutput(self._random(tokens, count), self._random(3, tokens, hidden, scale=1e5))

@@ -2,6 +2,7 @@
 
 from flashover.kernels.gpu import (
     attention,
+    coarse,
     deltanet,
     dense,
     drafts,
@@ -34,6 +35,8 @@ def triton_kernels(card: Card, settings: Settings | None = None) -> Kernels:
         linear=bind(dense.linear, card),
         linear_parts=bind(dense.linear_parts, card),
         linear_where=bind(dense.linear_where, card),
+        linear_coarse=bind(coarse.linear_coarse, card),
+        rescore=bind(coarse.rescore, card),
         inject=bind(streams.inject, card),
         inject_and_norm=bind(streams.inject_and_norm, card),
         mix_streams=bind(streams.mix_streams, card),

@@ -99,6 +99,14 @@ def test_old_snapshots_spill_to_the_host_and_the_least_recently_used_goes():
     assert any(isinstance(copy, Spill) for plan in rig.plans for copy in plan.after)
 
 
+def test_a_snapshot_is_copied_to_the_host_before_a_prompt_needs_its_place():
+    rig, prompts = rig_with(snapshots=2, host_snapshots=8), [text(seed, 20) for seed in range(5)]
+    cached = one_by_one(rig, *(Request(id, prompt, 1) for id, prompt in enumerate(2 * prompts)))
+    assert cached == 5 * [0] + 5 * [19]
+    assert any(isinstance(copy, Spill) for plan in rig.plans for copy in plan.beside)
+    assert not any(isinstance(copy, Spill) for plan in rig.plans for copy in plan.before + plan.after)
+
+
 def test_running_sequences_take_the_pages_of_snapshots():
     rig, small = rig_with(pages=12, max_model_len=48, host_snapshots=0), text(0, 20)
     assert one_by_one(rig, Request(0, small, 2), Request(1, text(1, 44), 4), Request(2, small, 2)) == [0, 0, 0]

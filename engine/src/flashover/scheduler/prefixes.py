@@ -204,6 +204,7 @@ class Prefixes:
 
     def store_ahead(self) -> None:
         """Copy idle runs to the host, so that whoever needs their pages does not wait for that."""
+        self.tiers.clear_place()
         while self._unstored and self.tiers.allowance > 0:
             if (run := self._unstored.popitem()[0]).card:
                 self.tiers.store(run)

@@ -92,6 +92,11 @@ class Tiers:
             snapshot.host = self.take_cells(snapshot, worth(snapshot))
         return bool(snapshot.card or snapshot.host)
 
+    def clear_place(self) -> None:
+        """Copy the snapshot that would leave the card next, so that the step which needs its place does not wait."""
+        if self.allowance > 0 and not self._places.free and (oldest := self._placed.least()):
+            self.store(oldest, None if self.roomy else (_DUPLICATE, -inf))
+
     def free_pages(self, pages: int) -> bool:
         """Move idle runs off the card until so many pages are free. Return False if the allowance ran out first."""
         while self.pages.free < pages:

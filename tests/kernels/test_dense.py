@@ -17,6 +17,13 @@ def test_products(either_set, dtype, tokens, rows, columns):
     assert_close(either_set.linear(x, weight, torch.full_like(exact, torch.nan)), exact, torch.float32)
 
 
+@pytest.mark.parametrize("following", [0, 1, 2])
+def test_rows_that_follow_a_matrix_in_memory_do_not_count(kernels, following):
+    x, memory = randn(300, 64), randn(70 + following, 64)
+    memory[70:] = torch.nan
+    assert_close(kernels.linear_parts(x, memory[:70])[0], TWINS.linear_parts(x, memory[:70])[0], torch.float32)
+
+
 @pytest.mark.gpu
 def test_a_kernel_for_aligned_inputs_is_not_launched_again_on_others(kernels):
     values, weight = randn(520, dtype=torch.float16), randn(70, 512, dtype=torch.float16)

@@ -32,16 +32,17 @@ static int find(long* function, long module, const char* name) {
   *function = 12, printf("find %ld %s\n", module, name);
   return 0;
 }
-static int launch(long function, int x, int y, int z, int i, int j, int k, int shared, long stream,
-                  void** p, void** extra) {
-  printf("launch %ld (%d %d %d) (%d %d %d) %d %ld %d:", function, x, y, z, i, j, k, shared, stream, extra != 0);
+struct Config { int x, y, z, i, j, k, shared; long stream; void* attributes; int count; };
+static int launch(struct Config* c, long function, void** p, void** extra) {
+  printf("launch %ld (%d %d %d) (%d %d %d) ", function, c->x, c->y, c->z, c->i, c->j, c->k);
+  printf("%d %ld %d:", c->shared, c->stream, c->count + (extra != 0));
   for (int n = 0; n < 11; ++n) printf(" %ld", n < 6 ? *(long*)p[n] : *(int*)p[n]);
   printf("\n"), fflush(stdout);
   return *(int*)p[6] == 3 ? 701 : 0;
 }
 int cuGetProcAddress_v2(const char* name, void** found, int version, long flags, void* status) {
   *found = !strcmp(name, "cuModuleLoadData") ? (void*)load : !strcmp(name, "cuModuleGetFunction") ? (void*)find
-         : !strcmp(name, "cuLaunchKernel") ? (void*)launch : 0;
+         : !strcmp(name, "cuLaunchKernelEx") ? (void*)launch : 0;
   return 0;
 }
 """

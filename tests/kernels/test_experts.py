@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from flashover.plan.sizes import expert_bytes
 from flashover.spec.formats import DENSE, NVFP4, ExpertFormats, Format
@@ -53,10 +54,10 @@ def random_parts(tokens, config):
     return randn(2, tokens, config.count + 2 * config.shared_width + 1)
 
 
-@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("tokens", [1, 9, pytest.param(300, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("config", [CONFIG.experts, replace(CONFIG.experts, count=13, renormalise=False)])
 def test_routing(kernels, dtype, tokens, config):
-    parts = random_parts(tokens, config)
+    parts = pad(random_parts(tokens, config), (0, 7), value=torch.nan)[..., :-7]
     parts[:, 0, : config.count].round_()  # ties
     found, expected = (routed(each, parts, config, dtype) for each in (kernels, TWINS))
     assert torch.equal(found.experts, expected.experts)

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 
@@ -21,6 +24,19 @@ def test_injecting_and_norming(kernels, dtype, tokens, count, hidden, _):
     TWINS.inject(streams, update)
     kernels.inject(ours, update)
     assert_close(ours, streams, torch.float32)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_a_deferred_update_is_stored_with_the_next(kernels, tokens):
+    streams, weight = randn(tokens, 4, 72), 1 + randn(4, 72, scale=0.3)
+    first, second = (BlockOutput(randn(tokens, 4), randn(parts, tokens, 72)) for parts in (1, 3))
+    for each in kernels, TWINS:
+        at_once, later = streams.clone(), streams.clone()
+        norm = partial(each.inject_and_norm, weight=weight, epsilon=1e-6, dtype=torch.float32)
+        assert torch.equal(norm(later, replace(first, deferred=True)), norm(at_once, first))
+        assert torch.equal(later, streams)
+        assert torch.equal(norm(later, replace(second, earlier=first)), norm(at_once, second))
+        assert torch.equal(later, at_once)
 
 
 @pytest.mark.parametrize("gated", [True, False])

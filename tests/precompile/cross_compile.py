@@ -100,7 +100,7 @@ def surprise(architecture, folder, dtype, formats, drafts, savings=""):
     """Triton itself decides what is a new kernel, and only the compiling is left out."""
     checkpoint, wanted, rng = model_of(formats), set(), random.Random(0)
     mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: wanted.add((kernel.__name__, key))).start()
-    if architecture.startswith("sm7"):
+    if architecture.startswith("sm"):
         mock.patch("flashover.kernels.cuda.nvrtc.Compiler.binary", lambda _, program: wanted.add(program)).start()
     kernels = compiling_kernels(architecture, checkpoint.census, CompileCache(folder))
     lanes = warmed_up(

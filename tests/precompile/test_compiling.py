@@ -17,7 +17,8 @@ import triton
 
 from flashover.kernels import gpu
 from flashover.kernels.compile_cache import CompileCache
-from flashover.kernels.v100.sources import SOURCES
+from flashover.kernels.hopper import sources as hopper
+from flashover.kernels.v100 import sources as v100
 from flashover.precompile.targets import CARDS
 from tests import store
 
@@ -35,6 +36,7 @@ FILLS = {  # the type, the experts' formats, and the tensor-parallel widths
 ON_TENSOR_CORES = {"dense", "mix", "grouped_experts", "attend", "score", "within_chunks", "across_chunks"}
 REPLACED = {"_mix", "_grouped", "_attend", "_score", "_within_chunks", "_across_chunks", "_step", "_try"}
 ON_LARGE_CARDS = {"_unite", "_attend_together"}
+WITH_WARPGROUPS = {"many_experts", "many_mix", "many_attend"}
 STACKS = {"_place": 32}  # bytes that are no spill: the library's sine reduces large angles in an array
 SUMS = {"_add_parts", "_sum_with_peers"}  # tests/comm compiles these
 
@@ -99,6 +101,10 @@ def triton_kernel_names():
     return {name for text in sources for name in re.findall(r"launch\(\s*(_\w+)", text)} - SUMS
 
 
+def cuda_kernel_names(kernel_set):
+    return {path.stem for path in kernel_set.SOURCES.folder.glob("*.cu")}
+
+
 @pytest.mark.parametrize("architecture", ["sm70", "sm75"])
 def test_the_v100s_kernels_fit_and_use_the_tensor_cores(filled, architecture, tmp_path):
     entries, faults = filled[1](architecture), []
@@ -111,7 +117,7 @@ def test_the_v100s_kernels_fit_and_use_the_tensor_cores(filled, architecture, tm
         if entry.name in ON_TENSOR_CORES and "HMMA" not in dump(entry, "-sass", tmp_path):
             faults.append(f"{entry.name} has no HMMA")
     assert faults == []
-    in_cuda = {path.stem for path in SOURCES.folder.glob("*.cu")}
+    in_cuda = cuda_kernel_names(v100)
     assert in_cuda > ON_TENSOR_CORES
     assert {entry.name for entry in entries} == triton_kernel_names() - REPLACED - ON_LARGE_CARDS | in_cuda
 
@@ -120,8 +126,8 @@ def test_the_v100s_kernels_fit_and_use_the_tensor_cores(filled, architecture, tm
 def test_every_triton_kernel_fits_the_shared_memory(filled, architecture):
     entries = filled[1](architecture)
     assert [entry.name for entry in entries if triton_shared_memory(entry) > CARDS[architecture].shared_memory] == []
-    unused = set() if architecture == "sm90" else ON_LARGE_CARDS
-    assert {entry.name for entry in entries} == triton_kernel_names() - unused
+    own = cuda_kernel_names(hopper) | ON_LARGE_CARDS if architecture == "sm90" else set()
+    assert {entry.name for entry in entries} == triton_kernel_names() - ON_LARGE_CARDS | own
 
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942"])
@@ -211,11 +217,18 @@ def test_a_product_s_registers_are_seen_to_be_overwritten():
 
 def test_no_product_on_hopper_has_its_operand_overwritten(filled, tmp_path):
     """A card shows this only now and then, as a few wrong rows."""
-    products = (
-        entry
-        for entry in filled[1]("sm90")
-        if entry.name in REPLACED | ON_LARGE_CARDS | {"_product", "_coarse_product"}
-    )
+    names = REPLACED | ON_LARGE_CARDS | WITH_WARPGROUPS | {"_product", "_coarse_product"}
+    products = (entry for entry in filled[1]("sm90") if entry.name in names)
     loops = [(entry.name, loop) for entry in products for loop in loops_with_products(entry, tmp_path)]
-    assert {name for name, _ in loops} >= {"_grouped", "_product", "_attend_together"}
+    assert {name for name, _ in loops} >= {"_grouped", "_product", "_attend_together"} | WITH_WARPGROUPS
     assert [name for name, loop in loops if overwrites_an_operand(loop)] == []
+
+
+def test_the_assembler_lets_hoppers_products_overlap(filled, tmp_path):
+    """Where they are short of registers, it waits after each product, or spills, and does not fail."""
+    entries = [entry for entry in filled[1]("sm90") if entry.name in WITH_WARPGROUPS]
+    assert {entry.name for entry in entries} == WITH_WARPGROUPS
+    for entry in entries:
+        code = dump(entry, "-sass", tmp_path)
+        assert 0 < 4 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA"), entry.name
+        assert "STACK:0 " in dump(entry, "-res-usage", tmp_path), entry.name

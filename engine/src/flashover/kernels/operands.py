@@ -4,7 +4,8 @@ A ring, [slots, length, width], keeps a sequence's last few values at `position 
 from before position 0, so a slot needs no clearing between sequences.
 
 A product may be returned in parts, [parts, tokens, width], whose sum is the result. The kernel that reads it next
-adds them, which lets a narrow product fill the card without a launch or an atomic for the sum.
+adds them, which lets a narrow product fill the card without a launch or an atomic for the sum. Their rows may be
+padded.
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,10 @@ class BlockOutput:
 
     gate: Tensor  # [tokens, streams] float32
     parts: Tensor  # [parts, tokens, hidden]
+    # Reading an output twice is less work than writing the streams. So one that is `deferred` counts for a norm without
+    # being stored, and comes again as the next one's `earlier`.
+    deferred: bool = False
+    earlier: "BlockOutput | None" = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from flashover.model.ple import Ple
 from flashover.plan.types import Capacity
 from flashover.spec.shapes import layer_mixer, layer_module
 
+_MOST_UNDEFERRED = 256  # tokens. Their streams stay in the card's cache, where writing them costs little
+
 
 class HyperConnection:
     """Reads a block's input from the streams, and the gate with which its output returns to them."""
@@ -45,11 +47,18 @@ class Layer:
         self.experts = Experts(load, index, expert_counts)
 
     def __call__(self, streams: Tensor, update: BlockOutput | None, batch: Batch) -> BlockOutput:
+        return self.finish(streams, *self.start(streams, update, batch), batch)
+
+    def start(self, streams: Tensor, update: BlockOutput | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Apply the update, whose memory is then free. Return the mixer's input and gate."""
         if self.ple is not None:
             if update is not None:
                 self.kernels.inject(streams, update)
             self.ple.add_to(streams, batch)
             update = None
-        x, gate = self.read_for_mixer(streams, update)
-        x, gate = self.read_for_experts(streams, BlockOutput(gate, self.sum(self.mixer(x, batch))))
-        return BlockOutput(gate, self.sum(self.experts(x, batch)))
+        return self.read_for_mixer(streams, update)
+
+    def finish(self, streams: Tensor, x: Tensor, gate: Tensor, batch: Batch) -> BlockOutput:
+        mixed = BlockOutput(gate, self.sum(self.mixer(x, batch)), deferred=len(x) > _MOST_UNDEFERRED)
+        x, gate = self.read_for_experts(streams, mixed)
+        return BlockOutput(gate, self.sum(self.experts(x, batch)), earlier=mixed if mixed.deferred else None)

@@ -115,7 +115,7 @@ class Loader:
         plain = [part for part in parts if isinstance(part, Tensor)]
         if len(plain) < len(parts):  # what the checkpoint quantised is not rounded again
             return Stepped.join(parts)
-        weight = torch.cat(plain) if len(plain) > 1 else plain[0]
+        weight = _joined(plain) if len(plain) > 1 else plain[0]
         return Int8.of(weight) if self.settings.dense_dtype == "int8" else weight
 
     def _part(self, piece: Piece) -> Tensor | Stepped:
@@ -138,6 +138,12 @@ class Loader:
     def _arranged(self, layer: int, which: range) -> Iterator[Packed]:
         for projection in PROJECTIONS:
             yield self.kernels.arrange_experts(self.source.experts(layer, projection, which), self.dtype)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Its memory goes on to a multiple of 8 rows, which spares the products of many tokens a copy."""
+    rows = sum(map(len, parts))
+    return torch.cat(parts, out=parts[0].new_zeros(rows + -rows % 8, parts[0].shape[1])[:rows])
 
 
 def _empty_stack(like: Packed, count: int) -> Packed:

@@ -71,7 +71,9 @@ class Stage:
         self.expert_counts.zero_()
         update = None
         for layer in self.layers:
-            update = layer(streams, update, batch)
+            x, gate = layer.start(streams, update, batch)
+            del update
+            update = layer.finish(streams, x, gate, batch)
         assert update is not None  # a stage has at least one layer
         self.kernels.inject(streams, update)
         if self.expert_cache:

@@ -12,6 +12,7 @@ from flashover.kernels.compile_cache import CompileCache
 from flashover.kernels.gpu.cache import keep_triton_in
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.kernel_set import check_geometry, triton_kernels
+from flashover.kernels.hopper.kernel_set import hopper_kernels, takes_hopper_kernels
 from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.v100.kernel_set import takes_v100_kernels, v100_kernels
 from flashover.spec.cards import why_too_old
@@ -67,12 +68,13 @@ def compiling_kernels(
     keep_triton_in(cache)
     wave = 64 if name.startswith("gfx9") else 32  # threads that run together
     triton.runtime.driver.set_active(_Absent(GPUTarget(*(("cuda", card.sm) if card.sm else ("hip", name)), wave)))
-    if not takes_v100_kernels(card, settings):
+    v100 = takes_v100_kernels(card, settings)
+    if not (v100 or takes_hopper_kernels(card, settings)):
         return triton_kernels(card, settings)
     from flashover.kernels.cuda.nvrtc import Compiler  # ROCm has no cuda-bindings
 
     compiler = Compiler(card.sm, cache)
-    return v100_kernels(card, lambda program, *_: compiler.binary(program))
+    return (v100_kernels if v100 else hopper_kernels)(card, lambda program, *_: compiler.binary(program))
 
 
 @dataclass(frozen=True)

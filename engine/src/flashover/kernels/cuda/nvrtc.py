@@ -65,27 +65,39 @@ class Compiler:
 
 
 class Launcher:
-    """For the current device. A program's first launch loads it, and so must come before any graph's capture of it."""
+    """For the current device. A program's first launch loads it, and so must come before any graph's capture of it.
 
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler = compiler
-        self._functions: dict[Program, tuple[Any, int]] = {}
+    Kernels that start `early` must call `begin`, as those in Triton do.
+    """
+
+    def __init__(self, compiler: Compiler, early: bool) -> None:
+        self._compiler, self._early = compiler, early
+        self._loaded: dict[Program, tuple[Any, Any]] = {}
 
     def __call__(self, program: Program, grid: tuple[int, ...], *arguments: Argument) -> None:
-        if (loaded := self._functions.get(program)) is None:
-            loaded = self._functions[program] = self._load(program)
-        (function, shared), stream = loaded, torch.cuda.current_stream().cuda_stream
-        shape = *(*grid, 1, 1)[:3], program.threads, 1, 1
-        _checked(driver.cuLaunchKernel(function, *shape, shared, stream, parameters(arguments), 0))
+        if (loaded := self._loaded.get(program)) is None:
+            loaded = self._loaded[program] = self._load(program)
+        function, config = loaded
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.hStream = torch.cuda.current_stream().cuda_stream
+        _checked(driver.cuLaunchKernelEx(config, function, parameters(arguments), 0))
 
-    def _load(self, program: Program) -> tuple[Any, int]:
+    def _load(self, program: Program) -> tuple[Any, Any]:
         torch.cuda.current_stream().synchronize()  # makes torch's context current in this thread
         (module,) = _checked(driver.cuModuleLoadData(self._compiler.binary(program)))
         (function,) = _checked(driver.cuModuleGetFunction(module, program.name.encode()))
-        if shared := int(dict(program.constants).get("SHARED", 0)):
+        config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1
+        if shared := dict(program.constants).get("SHARED"):
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(function, limit, shared))
-        return function, shared
+            config.sharedMemBytes = shared
+        if self._early:
+            early = driver.CUlaunchAttribute()
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return function, config
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Attention over the blocks that the indexer chose. The query heads of one key head share each tile of keys."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,7 +12,7 @@ from triton.language import constexpr
 from flashover.kernels.batch import Batch
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, scaled, sigmoid, unscaled
-from flashover.kernels.gpu.neighbours import PARTY, find_party, unite
+from flashover.kernels.gpu.neighbours import PARTY, Lists, find_party, unite
 from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.int8 import stored
 from flashover.kernels.operands import AttentionState
@@ -148,6 +148,20 @@ def _join(
     _store_gated(out, projected, o, token, head, feature, feature < C.width, C, STRIDE)
 
 
+def attend_together(
+    card: Card, queries: Tensor, projected: Tensor, lists: Lists, state: AttentionState, config: AttentionConfig,
+    batch: Batch, out: Tensor,
+) -> None:  # fmt: skip
+    """Write the output of the tokens whose party has a list."""
+    group = config.heads // config.key_heads
+    heads = 2 if group % 4 else 4
+    card.launch(
+        _attend_together, (cdiv(group, heads), config.key_heads, len(lists.places)), queries, projected,
+        *stored(state.keys), *stored(state.values), batch.chunks, *lists, out, config, projected.shape[1],
+        lists.places.shape[1], heads, 64, warps=2 * heads, stages=3,
+    )  # fmt: skip
+
+
 def attend(
     card: Card,
     queries: Tensor,
@@ -156,6 +170,7 @@ def attend(
     state: AttentionState,
     config: AttentionConfig,
     batch: Batch,
+    together: Callable[..., None] = attend_together,
 ) -> Tensor:
     tokens, most = len(queries), config.budget + config.block - 1
     keys, spans, warps, stages = attend_tile(card, queries.dtype, tokens)
@@ -164,28 +179,15 @@ def attend(
     with in_pieces(card, projected, config, batch, span) as (out, count, pieces, masses):
         listed = None
         if count == 1 and not batch.decoding and card.roomy(queries.dtype) and card.shared_memory >= _FOR_PARTIES:
-            listed = _attend_in_parties(card, queries, projected, visible, state, config, batch, out)
+            lists = unite(card, visible, len(state.keys), config, batch, _GAIN)
+            together(card, queries, projected, lists, state, config, batch, out)
+            listed = lists.lengths
         card.launch(
             _attend, (tokens, config.key_heads, count), queries, projected, visible, *stored(state.keys),
             *stored(state.values), batch.positions, listed, out, pieces, masses, config, projected.shape[1], span,
             group, keys, warps=warps, stages=card.stages(stages, 2 * keys * config.width * queries.itemsize),
         )  # fmt: skip
     return out
-
-
-def _attend_in_parties(
-    card: Card, queries: Tensor, projected: Tensor, visible: Tensor, state: AttentionState, config: AttentionConfig,
-    batch: Batch, out: Tensor,
-) -> Tensor:  # fmt: skip
-    """Return a number for each token, which is 0 if it is still to be done."""
-    lists, group = unite(card, visible, len(state.keys), config, batch, _GAIN), config.heads // config.key_heads
-    heads = 2 if group % 4 else 4
-    card.launch(
-        _attend_together, (cdiv(group, heads), config.key_heads, len(lists.places)), queries, projected,
-        *stored(state.keys), *stored(state.values), batch.chunks, *lists, out, config, projected.shape[1],
-        lists.places.shape[1], heads, 64, warps=2 * heads, stages=3,
-    )  # fmt: skip
-    return lists.lengths
 
 
 @contextmanager

@@ -154,7 +154,7 @@ def _rescore(
 def choose_tile(card: Card, x: Tensor) -> Tile:
     tokens = power_of_2(len(x))
     if card.roomy(x.dtype):  # with fewer than 4 warps, Hopper takes the older products, which suit so few tokens
-        return Tile(min(max(8, tokens), 32), 64, 64, 2, 3)
+        return Tile(min(max(8, tokens), 32), 64, 128 if tokens <= 8 else 64, 2, 3)
     return Tile(min(tokens, 4), 8 if tokens <= 2 else 4, 128, 1, 1)
 
 

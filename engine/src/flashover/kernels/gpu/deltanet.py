@@ -196,6 +196,7 @@ def through_chunks(
     card.launch(
         _within_chunks, (heads, len(batch.chunks)), projected, mixed, weights.rate, weights.bias, batch.chunks, solvers,
         readers, decays, config, CHUNK, min(depth, config.key_width), warps=warps,
+        registers=168 if warps == 4 else 0,  # so that three programs share a processor
     )  # fmt: skip
     values = min(values, config.value_width)
     stages = card.stages(stages, CHUNK * (2 * config.key_width + 2 * CHUNK + values) * projected.itemsize)

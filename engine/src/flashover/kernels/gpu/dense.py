@@ -196,13 +196,21 @@ def linear_parts(card: Card, x: Tensor, weight: Matrix) -> Tensor:
 
 
 def _in_one_part(card: Card, x: Tensor, weight: Matrix) -> Tensor:
-    """cuBLAS is up to six times slower unless the rows are a multiple of 8. With many tokens, that pays for copies."""
+    """cuBLAS is up to six times slower unless the rows are a multiple of 8. With many tokens, that pays for a copy."""
     tokens, rows = x.shape[0], weight.shape[0]
     spare = -rows % 8 if tokens > 256 else 0
     if spare:
-        weight = pad(weight, (0, 0, 0, spare)) if isinstance(weight, Tensor) else widen(card, weight, x.dtype, spare)
+        weight = _padded(weight, spare) if isinstance(weight, Tensor) else widen(card, weight, x.dtype, spare)
     out = linear(card, x, weight, x.new_empty(tokens, rows + spare, dtype=torch.float32))[None]
-    return out[..., :rows].contiguous() if spare else out
+    return out[..., :rows]
+
+
+def _padded(weight: Tensor, spare: int) -> Tensor:
+    """The spare rows' products are dropped, so whatever follows the matrix in its own memory will do."""
+    rows, columns = len(weight) + spare, weight.shape[1]
+    if (weight.storage_offset() + rows * columns) * weight.itemsize <= weight.untyped_storage().nbytes():
+        return weight.as_strided((rows, columns), (columns, 1))
+    return pad(weight, (0, 0, 0, spare))
 
 
 def choose_tile(card: Card, x: Tensor, weight: Matrix, may_split: bool) -> Tile | None:

@@ -8,7 +8,7 @@ from triton.language import constexpr
 
 from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, begin, ordered_bits, silu, sum_parts
-from flashover.kernels.gpu.sizes import cdiv
+from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.operands import Routing
 from flashover.spec.config import ExpertsConfig
 
@@ -18,16 +18,15 @@ _UNGROUPED = 4  # so few tokens rarely share an expert, and are faster without t
 @triton.jit
 def _route(
     CARD: constexpr, parts: Ptr, experts: Ptr, weights: Ptr, shared: Ptr, counts: Ptr, members: Ptr, C: constexpr,
-    PARTS: constexpr, TILE: constexpr,
+    PARTS: constexpr, STRIDE: constexpr, TILE: constexpr,
 ) -> None:  # fmt: skip
     """A token's first program routes it, and the others take a tile of the shared expert each."""
     begin(CARD)
     token, tokens, job = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    width: constexpr = C.count + 2 * C.shared_width + 1
-    parts += token * width
+    parts += token * STRIDE
     if job == 0:
         expert, choice = tl.arange(0, triton.next_power_of_2(C.count)), tl.arange(0, triton.next_power_of_2(C.active))
-        logits = sum_parts(parts + expert, expert < C.count, tokens * width, PARTS)
+        logits = sum_parts(parts + expert, expert < C.count, tokens * STRIDE, PARTS)
         # Comparing integers gives distinct, valid experts even if a logit is NaN.
         taken: constexpr = -(2**31)
         ranks = tl.where(expert < C.count, tl.maximum(ordered_bits(logits), taken + 1), taken)
@@ -54,14 +53,15 @@ def _route(
     else:
         columns = (job - 1) * TILE + tl.arange(0, TILE)
         inside = columns < C.shared_width
-        gate = sum_parts(parts + C.count + columns, inside, tokens * width, PARTS)
-        up = sum_parts(parts + C.count + C.shared_width + columns, inside, tokens * width, PARTS)
-        share = tl.sigmoid(sum_parts(parts + width - 1, job > 0, tokens * width, PARTS))
+        gate = sum_parts(parts + C.count + columns, inside, tokens * STRIDE, PARTS)
+        up = sum_parts(parts + C.count + C.shared_width + columns, inside, tokens * STRIDE, PARTS)
+        share = tl.sigmoid(sum_parts(parts + C.count + 2 * C.shared_width, job > 0, tokens * STRIDE, PARTS))
         tl.store(shared + token * C.shared_width + columns, share * silu(gate) * up, inside)
 
 
 def route(card: Card, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype) -> Routing:
-    tokens, tile = parts.shape[1], 128
+    tokens = parts.shape[1]
+    tile = 128 if tokens <= 256 else min(1024, power_of_2(config.shared_width))
     routing = Routing(
         experts=counts.new_empty(tokens, config.active),
         weights=parts.new_empty(tokens, config.active),
@@ -71,6 +71,6 @@ def route(card: Card, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtyp
     )
     card.launch(
         _route, (tokens, 1 + cdiv(config.shared_width, tile)), parts, routing.experts, routing.weights,
-        routing.shared, counts, routing.members, config, len(parts), tile, warps=1,
+        routing.shared, counts, routing.members, config, len(parts), parts.stride(1), tile, warps=1,
     )  # fmt: skip
     return routing

@@ -17,8 +17,9 @@ from flashover.kernels.operands import BlockOutput
 
 @triton.jit
 def _inject_and_norm(
-    CARD: constexpr, streams: Ptr, gate: Ptr, parts: Ptr, weight: Ptr, normed: Ptr, PARTS: constexpr,
-    STREAMS: constexpr, HIDDEN: constexpr, EACH: constexpr, EPSILON: constexpr,
+    CARD: constexpr, streams: Ptr, earlier_gate: Ptr, earlier_parts: Ptr, EARLIER_PARTS: constexpr, gate: Ptr,
+    parts: Ptr, PARTS: constexpr, weight: Ptr, normed: Ptr, DEFERRED: constexpr, STREAMS: constexpr, HIDDEN: constexpr,
+    EACH: constexpr, EPSILON: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
@@ -26,17 +27,23 @@ def _inject_and_norm(
     if normed is not None and EACH == 1:
         scale = tl.load(weight + tl.program_id(1) * HIDDEN + columns, inside)
     begin(CARD)
+    own, stride = token * HIDDEN + columns, tl.num_programs(0).to(tl.int64) * HIDDEN
+    if earlier_parts is not None:
+        earlier = sum_parts(earlier_parts + own, inside, stride, EARLIER_PARTS)
     if parts is not None:
-        y = sum_parts(parts + token * HIDDEN + columns, inside, tl.num_programs(0).to(tl.int64) * HIDDEN, PARTS)
+        y = sum_parts(parts + own, inside, stride, PARTS)
     for each in tl.static_range(EACH):
         stream = tl.program_id(1) * EACH + each
         places = (token * STREAMS + stream) * HIDDEN + columns
         if normed is not None and EACH > 1:
             scale = tl.load(weight + stream * HIDDEN + columns, inside)
         x = tl.load(streams + places, inside, 0.0)
+        if earlier_parts is not None:
+            x += tl.load(earlier_gate + token * STREAMS + stream) * earlier
         if parts is not None:
             x += tl.load(gate + token * STREAMS + stream) * y
-            tl.store(streams + places, x, inside)
+            if not DEFERRED:
+                tl.store(streams + places, x, inside)
         if normed is not None:
             tl.store(normed + places, x * inverse_rms(x, HIDDEN, EPSILON) * scale, inside)
 
@@ -44,13 +51,18 @@ def _inject_and_norm(
 @triton.jit
 def _activate(
     CARD: constexpr, lowered: Ptr, hidden: Ptr, gate: Ptr, PARTS: constexpr, RANK: constexpr,
-    GATES: constexpr, STREAMS: constexpr,
+    GATES: constexpr, STRIDE: constexpr, STREAMS: constexpr, IN_FRAGMENTS: constexpr,
 ) -> None:  # fmt: skip
     token, width = tl.program_id(0), RANK + GATES
     columns = tl.arange(0, triton.next_power_of_2(RANK + GATES))
     begin(CARD)
-    x = sum_parts(lowered + token * width + columns, columns < width, tl.num_programs(0) * width, PARTS) / STREAMS
-    tl.store(hidden + token * RANK + columns, silu(x), columns < RANK)
+    x = sum_parts(lowered + token * STRIDE + columns, columns < width, tl.num_programs(0) * STRIDE, PARTS) / STREAMS
+    if IN_FRAGMENTS:
+        thread, word = token % 8 * 4 + columns // 2 % 4, columns // 8 % 2 * 2 + token // 8 % 2
+        places = token // 16 * 16 * RANK + columns // 16 * 256 + thread * 8 + word * 2 + columns % 2
+    else:
+        places = token * RANK + columns
+    tl.store(hidden + places, silu(x), columns < RANK)
     if GATES > 0:
         tl.store(gate + token * GATES + columns - RANK, 2 * tl.sigmoid(x), (columns >= RANK) & (columns < width))
 
@@ -96,11 +108,20 @@ def inject_and_norm(
     return normed
 
 
-def activate(card: Card, normed: Tensor, lowered: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Return the low-rank hidden values, and the gate."""
+def activate(
+    card: Card, normed: Tensor, lowered: Tensor, rank: int, in_fragments: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return the low-rank hidden values, and the gate.
+
+    A fragment is 16 values of 16 tokens, in the order of the registers in which a warp gives them to a tensor core.
+    """
     tokens, streams, _ = normed.shape
-    hidden, gate = normed.new_empty(tokens, rank), lowered.new_empty(tokens, lowered.shape[2] - rank)
-    card.launch(_activate, (tokens,), lowered, hidden, gate, len(lowered), rank, gate.shape[1], streams, registers=128)
+    hidden = normed.new_empty(cdiv(tokens, 16) * 16 if in_fragments else tokens, rank)
+    gate = lowered.new_empty(tokens, lowered.shape[2] - rank)
+    card.launch(
+        _activate, (tokens,), lowered, hidden, gate, len(lowered), rank, gate.shape[1], lowered.stride(1), streams,
+        in_fragments, warps=4 if tokens <= 256 else 1, registers=128,
+    )  # fmt: skip
     return hidden, gate
 
 
@@ -138,10 +159,13 @@ def _pass_over_streams(
     epsilon: float,
 ) -> None:
     tokens, count, hidden = streams.shape
-    gate, parts = (update.gate, update.parts) if update else (None, None)
+    earlier, deferred = (update.earlier, update.deferred) if update else (None, False)
     each = 1 if tokens <= 64 else count  # few tokens need more programs; many should read their parts only once
     card.launch(
-        _inject_and_norm, (tokens, count // each), streams, gate, parts, weight, normed,
-        0 if parts is None else len(parts), count, hidden, each, epsilon, warps=16 if hidden > 2048 else 4,
-        registers=128 if each == 1 else 0,
+        _inject_and_norm, (tokens, count // each), streams, *_operands(earlier), *_operands(update), weight, normed,
+        deferred, count, hidden, each, epsilon, warps=16 if hidden > 2048 else 4, registers=128 if each == 1 else 0,
     )  # fmt: skip
+
+
+def _operands(update: BlockOutput | None) -> tuple[Tensor | None, Tensor | None, int]:
+    return (update.gate, update.parts.contiguous(), len(update.parts)) if update else (None, None, 0)

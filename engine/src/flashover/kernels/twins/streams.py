@@ -10,14 +10,17 @@ from flashover.kernels.twins.dense import linear_parts
 
 
 def inject(streams: Tensor, update: BlockOutput) -> None:
+    if update.earlier is not None:
+        inject(streams, update.earlier)
     streams += update.gate[:, :, None] * update.parts.float().sum(0)[:, None]
 
 
 def inject_and_norm(
     streams: Tensor, update: BlockOutput | None, weight: Tensor, epsilon: float, dtype: torch.dtype
 ) -> Tensor:
-    """Apply the update in place, and return the streams, each normed by itself."""
+    """Apply the update, in place unless it is deferred, and return the streams, each normed by itself."""
     if update is not None:
+        streams = streams.clone() if update.deferred else streams
         inject(streams, update)
     return normalise(streams, weight, epsilon).to(dtype)
 

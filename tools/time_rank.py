@@ -17,6 +17,7 @@ from flashover.checkpoint.opening import open_checkpoint
 from flashover.cli.bench import kernel_table
 from flashover.cli.options import read_overrides
 from flashover.comm.group import Group
+from flashover.kernels.compile_cache import CompileCache
 from flashover.kernels.select import kernels_for
 from flashover.plan import planner, roofline
 from flashover.plan.description import expected_devices
@@ -77,7 +78,7 @@ def start(options: argparse.Namespace) -> tuple[Driver, RankFootprint]:
     settings = Settings(kernels="v100", speculative_tokens=0, max_num_seqs=max(options.sequences), **chosen)
     shape = {"tensor_parallel_size": WIDTH, "max_num_batched_tokens": PROMPT, "enable_prefix_caching": False}
     plan = planner.plan(census, rank_devices, replace(settings, device="auto", **shape))
-    kernels = kernels_for(choose_device(options.device), census, settings)
+    kernels = kernels_for(choose_device(options.device), census, settings, CompileCache())
     driver = Driver(options.model, kernels, changes, plan, **chosen)
     return driver, planner.footprint_of(census, rank_devices[0], settings, WIDTH, plan.stages[0].layers)
 

@@ -206,6 +206,21 @@ def test_bytes_that_experts_leave_in_pages_do_no_harm(folder, device, kernels, k
     assert answers[0] == answers[1] and answers[0][-1][-1] == "length"
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_at_the_real_width_no_kernel_overtakes_the_copy_of_its_expert():
+    """Only at this width does an H100 run its own kernels, which start beside that copy."""
+    changes = {"num_hidden_layers": 4, "ngram_vocab_size_base": 5000, "vocab_size": 32768, "eos_token_id": 7}
+    answers = []
+    for split in None, ExpertSplit(berths=400, pinned=512):
+        arguments = planned("synthetic:nvfp4", split, changes, device="cuda", dtype="bfloat16", max_num_seqs=4)
+        engine = Local("synthetic:nvfp4", **arguments)
+        requests = (engine.request(range(100 * n, 100 * n + 20), 40 * n, SCORED) for n in (1, 2, 4))
+        answers.append([[(each.tokens, each.scores) for each in own] for own in engine.updates(*requests)])
+    assert answers[0] == answers[1]
+    assert sum(len(tokens) for tokens, _ in answers[0][-1]) == 160
+
+
 def mixed_by_layer(layer, projection):
     return ["nvfp4", "fp8-block", "awq-32", "bf16"][(layer + (projection == "down")) % 4]
 

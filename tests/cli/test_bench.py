@@ -254,3 +254,12 @@ def test_routing_is_judged_by_entropy():
     assert check_routing([[3] * 512], config) == pytest.approx(512)
     with pytest.raises(EngineError, match="layer 1"):
         check_routing([[3] * 512, [10_000] * 20 + [1] * 492], config)
+
+
+@pytest.mark.slow
+def test_a_trained_model_that_loops_does_not_make_hard_text_look_like_a_copy(monkeypatch, tmp_path):
+    (hard,) = (each for each in workloads.WORKLOADS if each.key == "speculate-hard")
+    monkeypatch.setattr(workloads, "WORKLOADS", [replace(hard, answer=200)])
+    flags = "--device", "cpu", "--max-num-seqs", "1", "--json", str(tmp_path / "a.json")
+    assert CliRunner().invoke(app, ["bench", "demo", *flags]).exception is None
+    assert json.loads((tmp_path / "a.json").read_text())["speculation"]["speculate-hard"]["drafts"] < 1

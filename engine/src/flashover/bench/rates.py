@@ -77,7 +77,8 @@ def measure_speculation(engine: Engine, workload: Workload) -> Speculation:
     _accustom_cache(engine, workload)
     (prompt,), client = _prompts(engine, workload), engine._frontend.client
     prompt[0], before = TEXTS.index(workload.key.removeprefix("speculate-")), client.load.drafted
-    (arrivals,) = _arrivals(engine, [prompt], workload.answer)
+    # After a random prompt a trained model may loop. Its repeats would be looked up, whatever acceptance is imposed.
+    (arrivals,) = _arrivals(engine, [prompt], workload.answer, penalty=2.0)
     tokens, steps = workload.answer - 1, len(arrivals) - 1
     return Speculation(tokens / (arrivals[-1] - arrivals[0]), tokens / steps, (client.load.drafted - before) / steps)
 
@@ -140,9 +141,14 @@ def _prompts(engine: Engine, workload: Workload, run: int = 0) -> list[list[int]
     return [rng.choices(range(engine.limits.vocabulary), k=workload.prompt) for _ in range(workload.sequences)]
 
 
-def _arrivals(engine: Engine, prompts: list[list[int]], answer: int, enough: float = math.inf) -> list[list[float]]:
+def _arrivals(
+    engine: Engine, prompts: list[list[int]], answer: int, enough: float = math.inf, penalty: float = 0.0
+) -> list[list[float]]:
     """The seconds from sending to each step of each answer. It stops early once all have had `enough` steps."""
-    params = [SamplingParams(max_tokens=answer, ignore_eos=True, seed=seed) for seed in range(len(prompts))]
+    params = [
+        SamplingParams(max_tokens=answer, ignore_eos=True, seed=seed, frequency_penalty=penalty)
+        for seed in range(len(prompts))
+    ]
     arrivals: list[list[float]] = [[] for _ in prompts]
     start = time.perf_counter()
     with closing(engine.stream(prompts, params)) as outputs:

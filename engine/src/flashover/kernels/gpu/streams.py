@@ -163,7 +163,8 @@ def _pass_over_streams(
     each = 1 if tokens <= 64 else count  # few tokens need more programs; many should read their parts only once
     card.launch(
         _inject_and_norm, (tokens, count // each), streams, *_operands(earlier), *_operands(update), weight, normed,
-        deferred, count, hidden, each, epsilon, warps=16 if hidden > 2048 else 4, registers=128 if each == 1 else 0,
+        deferred, count, hidden, each, epsilon, warps=16 if hidden > 2048 else 4,
+        registers=0 if each > 1 and card.ptx else 128,
     )  # fmt: skip
 
 

@@ -66,6 +66,13 @@ def test_routing(kernels, dtype, tokens, config):
     assert_close(found.shared, expected.shared, dtype)
 
 
+def test_zeros_of_either_sign_tie(kernels):
+    config = replace(CONFIG.experts, count=13)
+    parts = random_parts(1, config).zero_()
+    parts[..., ::2] *= -1
+    assert routed(kernels, parts, config, torch.float16).experts[0].tolist() == list(range(config.active))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("poison", [torch.nan, -torch.nan, torch.inf, -torch.inf])
 def test_a_token_that_is_not_finite_still_gets_real_experts(kernels, poison):

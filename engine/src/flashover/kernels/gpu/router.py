@@ -27,9 +27,10 @@ def _route(
     if job == 0:
         expert, choice = tl.arange(0, triton.next_power_of_2(C.count)), tl.arange(0, triton.next_power_of_2(C.active))
         logits = sum_parts(parts + expert, expert < C.count, tokens * STRIDE, PARTS)
-        # Comparing integers gives distinct, valid experts even if a logit is NaN.
+        # Comparing integers gives distinct, valid experts even if a logit is NaN. Minus zero ties with zero.
         taken: constexpr = -(2**31)
-        ranks = tl.where(expert < C.count, tl.maximum(ordered_bits(logits), taken + 1), taken)
+        ranks = tl.where(logits == 0, 0, tl.maximum(ordered_bits(logits), taken + 1))
+        ranks = tl.where(expert < C.count, ranks, taken)
         chosen, top = tl.zeros_like(choice), tl.zeros_like(choice)
         for place in tl.static_range(constexpr(C.active)):
             best = tl.max(ranks)

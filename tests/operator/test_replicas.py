@@ -25,6 +25,8 @@ from tests.operator.world import (
     waiting,
 )
 
+pytestmark = pytest.mark.slow
+
 ECHO = ended(1, last_words(blame(1, EngineError("Nothing has come from it for 8 seconds."))), at="2026-01-01T00:00:08Z")
 
 
@@ -90,7 +92,6 @@ def test_a_pod_that_the_api_server_refuses_frees_the_other_stages_gpus():
     assert world.settle().reason == "AdmissionRefused" and "PodSecurity" in world.message and not world.pods
 
 
-@pytest.mark.slow
 def test_the_back_off_doubles_up_to_a_limit_and_is_forgiven():
     world, pauses = World().settle(), []
     for served in [0] * 10 + [3600]:
@@ -168,7 +169,6 @@ def test_a_spec_that_cannot_be_planned_leaves_the_running_version_alone_and_repa
 
 @pytest.mark.parametrize("fate", [ended(1, "error: no good"), LOADING])
 @pytest.mark.parametrize("nodes", [rig, two_rigs])
-@pytest.mark.slow
 def test_a_version_that_never_becomes_ready_is_rolled_back(fate, nodes):
     world = World(nodes()).settle()
     good = world.status["revision"]
@@ -195,7 +195,6 @@ def test_a_first_version_has_nothing_to_go_back_to_and_keeps_trying():
     assert world.settle(seconds=300).reason == "Ready"
 
 
-@pytest.mark.slow
 def test_ten_upgrades_leave_one_revision():
     world = World().settle()
     count = len(world.objects)

@@ -11,6 +11,8 @@ from flashover.checkpoint.opening import DEMO
 from flashover.frontend.conversation import Conversation
 from tests.server.scripted import TOKENIZER, Script
 
+pytestmark = pytest.mark.slow
+
 QUESTION = {"role": "user", "content": "Warm?"}
 
 

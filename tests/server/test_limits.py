@@ -17,6 +17,8 @@ from flashover.wire.requests import Load, Update, Updates
 from tests.launch.running import eventually
 from tests.server.scripted import ASK, listening
 
+pytestmark = pytest.mark.slow
+
 SAY = {"messages": ASK["messages"], "max_tokens": 9}
 BODIES = {"/v1/chat/completions": SAY, "/v1/messages": SAY, "/v1/responses": {"input": "Rain?"}}
 
@@ -117,7 +119,6 @@ def test_a_huge_prompt_is_refused_from_its_first_part(http, script, monkeypatch)
     assert (response.json()["error"]["code"], sum(read) < 10**5) == ("context_length_exceeded", True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("field", ["prompt", "messages"])
 def test_text_of_many_tokens_to_a_character_is_refused_a_slice_at_a_time(http, script, monkeypatch, field):
     read, encode, text = [], Tokenizer.encode, "語" * 200_000

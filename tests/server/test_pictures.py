@@ -25,6 +25,8 @@ from flashover.wire.requests import Load, Update, Updates
 from tests.launch.running import eventually
 from tests.pictures import data_url, filmed, image_part, saved, video_part
 
+pytestmark = pytest.mark.slow
+
 RED = saved(Image.new("RGB", (96, 64), "red"))
 SHOWN = "<|vision_start|>" + "<|image_pad|>" * 6 + "<|vision_end|>"
 CUT = RED[:60]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from flashover.kernels.operands import Deferred, DeltaNetState, DeltaNetWeights
+from flashover.kernels.operands import DeltaNetState, DeltaNetWeights, RoundUpdates
 from flashover.plan.sizes import correction_width, ring_length
 from flashover.plan.types import Capacity
 from flashover.runner.slots import Slots
@@ -47,7 +47,7 @@ def test_trying_and_keeping_is_running_the_kept_tokens_alone(kernels, dtype, kep
         assert_close(each.try_deltanet(projected, weights, ours, corrections, batch), expected, dtype)
         assert torch.equal(ours.memory, state.memory)
         assert torch.equal(ours.ring, whole.ring)
-        each.keep_deltanet(Deferred.of([ours.memory], [corrections]), batch.slots[::width].contiguous(), counts)
+        each.keep_deltanet(RoundUpdates.of([ours.memory], [corrections]), batch.slots[::width].contiguous(), counts)
         assert_close(ours.memory, plain.memory, dtype)
 
 
@@ -56,9 +56,9 @@ def test_one_call_keeps_the_tokens_of_every_layer(kernels):
     memories = [randn(3, C.value_heads, C.key_width, C.value_width) for _ in range(3)]
     corrections = [randn(3, 4, C.value_heads, correction_width(C)) for _ in memories]
     ours = [memory.clone() for memory in memories]
-    kernels.keep_deltanet(Deferred.of(ours, corrections), slots, counts)
+    kernels.keep_deltanet(RoundUpdates.of(ours, corrections), slots, counts)
     for found, memory, own in zip(ours, memories, corrections, strict=True):
-        TWINS.keep_deltanet(Deferred.of([memory], [own]), slots, counts)
+        TWINS.keep_deltanet(RoundUpdates.of([memory], [own]), slots, counts)
         assert_close(found, memory, torch.float32)
 
 
@@ -76,7 +76,7 @@ def test_a_draft_that_is_not_finite_fails_and_spares_the_tokens_before_it(either
     for each, inputs in (TWINS, projected), (either_set, spoiled):
         ours, corrections = clone(state), randn(3, 5, C.value_heads, correction_width(C))
         results.append((each.try_deltanet(inputs, weights, ours, corrections, batch), ours.memory))
-        each.keep_deltanet(Deferred.of([ours.memory], [corrections]), slots, counts)
+        each.keep_deltanet(RoundUpdates.of([ours.memory], [corrections]), slots, counts)
     (expected, expected_memory), (found, memory) = results
     assert_close(found[place < 0], expected[place < 0], dtype)
     assert_close(memory, expected_memory, dtype)

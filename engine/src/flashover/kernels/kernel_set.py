@@ -18,13 +18,13 @@ from flashover.kernels.operands import (
     AttentionState,
     AttentionWeights,
     BlockOutput,
-    Deferred,
     DeltaNetState,
     DeltaNetWeights,
     Endings,
     NgramHash,
     PleWeights,
     Rotary,
+    RoundUpdates,
     Routing,
     SamplingState,
     Sequences,
@@ -112,7 +112,7 @@ class TryDeltaNet(Protocol):
 
 
 class KeepDeltaNet(Protocol):
-    def __call__(self, deferred: Deferred, slots: Tensor, counts: Tensor) -> None: ...
+    def __call__(self, updates: RoundUpdates, slots: Tensor, counts: Tensor) -> None: ...
 
 
 class StoreKeys(Protocol):

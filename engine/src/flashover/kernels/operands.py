@@ -66,7 +66,7 @@ class DeltaNetState:
 
 
 @dataclass(frozen=True)
-class Deferred:
+class RoundUpdates:
     """The memories of some DeltaNet layers, all of one shape, and the updates that a round has recorded for each."""
 
     memories: list[Tensor]
@@ -74,7 +74,7 @@ class Deferred:
     addresses: Tensor  # [layers, 2] int64, of both, so that one launch reaches every layer
 
     @classmethod
-    def of(cls, memories: list[Tensor], corrections: list[Tensor]) -> "Deferred":
+    def of(cls, memories: list[Tensor], corrections: list[Tensor]) -> "RoundUpdates":
         addresses = [(memory.data_ptr(), own.data_ptr()) for memory, own in zip(memories, corrections, strict=True)]
         return cls(memories, corrections, torch.tensor(addresses, dtype=torch.int64, device=memories[0].device))
 

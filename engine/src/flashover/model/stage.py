@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flashover.kernels.batch import Batch
 from flashover.kernels.int8 import stored
-from flashover.kernels.operands import Deferred
+from flashover.kernels.operands import RoundUpdates
 from flashover.model.blocks import DeltaNet, SparseAttention
 from flashover.model.drafter import Drafter
 from flashover.model.head import Head
@@ -45,7 +45,7 @@ class Stage:
         self.drafter = Drafter(load, capacity, self.head) if drafting else None
         deltanets = [mixer for mixer in self._mixers() if isinstance(mixer, DeltaNet)]
         memories, corrections = [each.state.memory for each in deltanets], [each.corrections for each in deltanets]
-        self._deferred = Deferred.of(memories, corrections) if deltanets else None
+        self._round_updates = RoundUpdates.of(memories, corrections) if deltanets else None
 
     def slot_state(self) -> list[Tensor]:
         """The tensors that have a row for each slot, apart from those that only bridge one step."""
@@ -72,7 +72,7 @@ class Stage:
         update = None
         for layer in self.layers:
             x, gate = layer.start(streams, update, batch)
-            del update
+            del update  # its parts would otherwise stay through the whole layer
             update = layer.finish(streams, x, gate, batch)
         assert update is not None  # a stage has at least one layer
         self.kernels.inject(streams, update)
@@ -90,8 +90,8 @@ class Stage:
 
     def keep(self, slots: Tensor, counts: Tensor) -> None:
         """Let the first `counts` tokens of each slot's last verified row stand. The others leave no trace."""
-        if self._deferred:
-            self.kernels.keep_deltanet(self._deferred, slots, counts)
+        if self._round_updates:
+            self.kernels.keep_deltanet(self._round_updates, slots, counts)
 
     def logits(self, streams: Tensor, out: Tensor | None = None) -> Tensor:
         """Return float32 [tokens, vocabulary]."""

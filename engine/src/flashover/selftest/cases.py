@@ -153,12 +153,12 @@ class Cases:
 
         def try_and_keep(each: Kernels) -> Call:
             own, corrections = clone(state), self._random(slots, _DRAFTS + 1, heads, sizes.correction_width(config))
-            rows, deferred = batch.slots[batch.before == 0], operands.Deferred.of([own.memory], [corrections])
+            rows, updates = batch.slots[batch.before == 0], operands.RoundUpdates.of([own.memory], [corrections])
             kept = 1 + rows % (self._tokens // len(rows))
 
             def call() -> tuple[Tensor, Tensor]:
                 out = each.try_deltanet(projected, weights, own, corrections, batch)
-                each.keep_deltanet(deferred, rows, kept)
+                each.keep_deltanet(updates, rows, kept)
                 return out, own.memory
 
             return call

@@ -10,7 +10,7 @@ from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, Val, begin, dot, silu
 from flashover.kernels.gpu.deltanet import finish
 from flashover.kernels.gpu.deltanet_parts import from_ring, from_row, gates, head_state, invert, token_stride, unit
-from flashover.kernels.operands import Deferred, DeltaNetState, DeltaNetWeights
+from flashover.kernels.operands import DeltaNetState, DeltaNetWeights, RoundUpdates
 
 
 @triton.jit
@@ -122,8 +122,8 @@ def try_deltanet(
     return finish(card, out, projected, weights)
 
 
-def keep_deltanet(card: Card, deferred: Deferred, slots: Tensor, counts: Tensor) -> None:
-    (_, heads, keys, values), (_, most, _, width) = deferred.memories[0].shape, deferred.corrections[0].shape
+def keep_deltanet(card: Card, updates: RoundUpdates, slots: Tensor, counts: Tensor) -> None:
+    (_, heads, keys, values), (_, most, _, width) = updates.memories[0].shape, updates.corrections[0].shape
     tile = min(keys, 32)
-    grid = heads * keys // tile, len(deferred.memories), len(slots)
-    card.launch(_keep, grid, deferred.addresses, slots, counts, heads, keys, values, most, width, tile)
+    grid = heads * keys // tile, len(updates.memories), len(slots)
+    card.launch(_keep, grid, updates.addresses, slots, counts, heads, keys, values, most, width, tile)

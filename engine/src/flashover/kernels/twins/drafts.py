@@ -1,4 +1,4 @@
-"""DeltaNet over a token and its drafts, with the update of the state deferred until some are accepted.
+"""DeltaNet over a token and its drafts, with the update of the state put off until some are accepted.
 
 `corrections`, float32 [slots, tokens, value heads, width], holds each token's key, the correction that it writes and
 its decay. That is a hundredth of the size of a state for each draft.
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.batch import Batch
-from flashover.kernels.operands import Deferred, DeltaNetState, DeltaNetWeights
+from flashover.kernels.operands import DeltaNetState, DeltaNetWeights, RoundUpdates
 from flashover.kernels.twins.deltanet import recur
 
 
@@ -23,9 +23,9 @@ def try_deltanet(
     return out
 
 
-def keep_deltanet(deferred: Deferred, slots: Tensor, counts: Tensor) -> None:
+def keep_deltanet(updates: RoundUpdates, slots: Tensor, counts: Tensor) -> None:
     """Apply the first `counts` of each slot's recorded updates. A sequence's first token is never one of them."""
-    for memory, corrections in zip(deferred.memories, deferred.corrections, strict=True):
+    for memory, corrections in zip(updates.memories, updates.corrections, strict=True):
         widths = [*memory.shape[2:], 1]
         for slot, count in zip(slots.tolist(), counts.tolist(), strict=True):
             for written in corrections[slot, :count]:

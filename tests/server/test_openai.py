@@ -227,6 +227,7 @@ def test_a_client_that_leaves_frees_its_memory(server, stream):
 def test_metrics_count_tokens_and_time_them(server, complete):
     names = "prompt_tokens_total", "generation_tokens_total"
     names += "time_to_first_token_seconds_count", "inter_token_latency_seconds_count"
+    complete(prompt=[1], max_tokens=1, **FIXED)  # steps end in order, so none that an earlier client left is uncounted
     before = [server.metric(name) for name in names]
     complete(prompt=[1, 2, 3], max_tokens=5, **FIXED)
     assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [3, 5, 1, 4]

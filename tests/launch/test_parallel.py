@@ -65,6 +65,27 @@ def test_a_plan_gives_one_device_s_tokens_through_evictions(model, one_device, c
     assert all_gone(children)
 
 
+HAULING = """
+    from flashover.scheduler.scheduler import Scheduler
+    from tests.paces import fix_pace
+    start = Scheduler.__init__
+    def start_hauling(self, limits):
+        start(self, limits)
+        fix_pace(self, 8, haul_tokens=16, leg_layers=lambda: open({file!r}, "a").write("."))  # which returns 1
+    Scheduler.__init__ = start_hauling
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_two_ranks_haul_prompts_whose_rows_are_in_files(model, one_device, device, tmp_path, in_children):
+    in_children(HAULING.format(file=str(legs := tmp_path / "a dot for each leg")), "scheduler")
+    layout = {"tensor_parallel_size": 2, "ple_device_memory": "4Ki", "ple_host_memory": "4Ki"}
+    with Engine(model, device=device, dtype="float32", **TIGHT, **layout) as engine:
+        assert engine.limits.rows_in_files
+        assert [output.token_ids for output in engine.generate(PROMPTS, GREEDY)] == one_device
+    assert len(legs.read_text()) > 8
+
+
 @pytest.mark.gpu
 def test_four_ranks_and_the_worker_on_one_card_give_one_device_s_tokens(model, one_device):
     layout = {"tensor_parallel_size": 2, "stage_layers": (2, 2), "ple_device_memory": "4Ki", "ple_host_memory": "4Ki"}

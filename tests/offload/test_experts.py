@@ -24,6 +24,7 @@ from tests.kernels.cases import v100_set
 from tests.local import Local
 from tests.mtp import save_with_mtp
 from tests.oracle import SMALL, random_model
+from tests.paces import fix_pace
 from tests.quantise import WIDE, write_checkpoint
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -86,7 +87,7 @@ def converse(engine):
     """Long and short prompts together, a turn that resumes, and then a short request alone."""
     rng = random.Random(0)
     prompts = [rng.choices(range(200), k=length) for length in (330, 70, 30)]
-    engine.scheduler._pace.budget = lambda decoding: 64  # or the clock would decide how prompts are cut
+    fix_pace(engine.scheduler, 64, haul_tokens=128, short=40)
     answers = engine.updates(*(engine.request(prompt, 9, SCORED) for prompt in prompts))
     answers += engine.updates(engine.request([*prompts[0], 1, 2, 3], 6, SCORED))
     assert answers[-1][0].cached == 329

@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict
 
 from flashover.wire.copies import EraseEntry, Fetch, Filed, ReadEntry, Restore, Save, Spill, Store
-from flashover.wire.steps import RowResult, StepResult, TokenScore
+from flashover.wire.steps import RowResult, StepPlan, StepResult, TokenScore
 
 VOCABULARY = 50
 ECHO = 97  # a sequence that begins with this token mostly repeats its last five
@@ -52,6 +52,7 @@ class FakeRunner:
         self.slots, self.pages, self.places, self.cells, self.restored = {}, defaultdict(dict), {}, {}, {}
         self.disk, self.jobs = {}, []  # the second has the writes and reads that have begun
         self.computed = 0
+        self.haul, self.hauled_layers = [], 0  # its rows, and how far they have come
 
     def execute(self, plan, late=()):
         """`late` has the slots whose masks missed the step."""
@@ -63,6 +64,7 @@ class FakeRunner:
         assert plan.draft <= limits.drafts or all(row.distance for row in plan.rows if row.sample)
         if plan.pages_held is not None:  # experts take the others
             self.pages = defaultdict(dict, {page: own for page, own in self.pages.items() if page < plan.pages_held})
+        self._check_haul(plan)
         self._copy(plan.before)
         for admission in plan.admissions:
             assert 0 <= admission.slot < limits.slots
@@ -70,10 +72,13 @@ class FakeRunner:
             if resume := admission.resume:
                 slot.pages, slot.length = list(resume.pages), resume.length
                 slot.state, slot.broken = self.restored.pop(admission.slot)
-        for row in plan.rows:
+        for row in plan.rows + (plan.leg.rows if plan.leg else []):
             assert all(0 <= page < plan.pages_held for page in row.new_pages)
             self.slots[row.slot].pages += row.new_pages
+        self.haul += plan.leg.rows if plan.leg else []
         self._check_beside(plan)
+        if plan.leg:
+            self._run_leg(plan.leg)
         rows = [self._run(plan, row, self.slots[row.slot], row.slot in late) for row in plan.rows]
         self._copy(plan.beside + plan.after)
         for order in plan.files:
@@ -100,9 +105,39 @@ class FakeRunner:
         assert sum(len(cells) for _, cells in self.disk.values()) <= self.limits.disk_cells
         return Filed(job.entry.name, ok)
 
+    def _check_haul(self, plan):
+        hauled = [row.slot for row in self.haul + (plan.leg.rows if plan.leg else [])]
+        assert len(set(hauled)) == len(hauled) and not set(hauled) & {row.slot for row in plan.rows}
+        assert not {row.slot for row in self.haul} & {each.slot for each in plan.admissions}
+        assert not (hauled and plan.viewing and plan.viewing.looks)
+        if plan.reading:
+            assert not plan.leg
+            assert not hauled or sum(row.count for row in plan.rows) <= self.limits.step_tokens // 2
+
+    def _run_leg(self, leg):
+        """The first leg writes the keys and spoils the states, and the others must find both as they were left."""
+        assert leg.first == self.hauled_layers < leg.stop and bool(leg.rows) == (leg.first == 0)
+        assert leg.last == (leg.stop == self.limits.layers) and self.limits.stages == 1
+        assert leg.tokens == sum(row.count for row in self.haul) <= self.limits.step_tokens
+        size = self.limits.page_size
+        for row in self.haul:
+            slot = self.slots[row.slot]
+            assert row.count and not (row.sample or row.score)
+            for position in range(slot.length, slot.length + row.count):
+                page = self.pages[slot.pages[position // size]]
+                if leg.rows:
+                    page[position % size] = slot.tokens[position]
+                assert page[position % size] == slot.tokens[position]
+            if leg.rows:
+                slot.state = "part of the way", slot.state
+            if leg.last:
+                slot.state = slot.state[1]
+                self._run(StepPlan(0, []), row, slot, late=False)
+        self.haul, self.hauled_layers = ([], 0) if leg.last else (self.haul, leg.stop)
+
     def _check_beside(self, plan):
         """Those copies run at the same time as the rows."""
-        slots = [self.slots[row.slot] for row in plan.rows]
+        slots = [self.slots[row.slot] for row in plan.rows + self.haul]
         read = {page for slot in slots for page in slot.pages}
         written = {page for slot in slots for page in slot.pages[(slot.length - 1) // self.limits.page_size :]}
         for copy in plan.beside:
@@ -114,6 +149,7 @@ class FakeRunner:
             match copy:
                 case Save(slot, page, place, kept):
                     own = self.slots[slot]
+                    assert isinstance(own.state, int), "its layers stand at different lengths"
                     assert kept == own.untold[1], "the first stage would save a state without its last round"
                     self._put(place, ((own.state, own.broken), dict(self.pages[page])))
                 case Restore(slot, page, place):

@@ -2,7 +2,7 @@ from collections import defaultdict, deque
 
 from flashover.scheduler.scheduler import Scheduler
 from flashover.wire.requests import Request
-from flashover.wire.steps import Limits, Masks
+from flashover.wire.steps import Limits, Masks, RowResult, StepResult
 from tests.scheduler.fake_runner import VOCABULARY, FakeRunner
 
 
@@ -105,6 +105,23 @@ class Rig:
     def table(self):
         """Each plan as a list of slot:count, with a * where the row samples."""
         return [" ".join(f"{row.slot}:{row.count}{'*' * row.sample}" for row in plan.rows) for plan in self.plans]
+
+
+class Instant:
+    """Answers without reading the context, for tests of the scheduler's own work."""
+
+    jobs = ()
+
+    def execute(self, plan):
+        rows = [RowResult([100 + plan.step] * row.sample, drafts=[2] * plan.draft) for row in plan.rows]
+        return StepResult(plan.step, rows)
+
+
+def large(**more):
+    limits = {"slots": 8, "pages": 6000, "page_size": 64, "max_model_len": 1 << 18, "step_tokens": 8192}
+    rig = Rig(**(limits | more))
+    rig.runner, rig.scheduler.audit = Instant(), lambda: None
+    return rig
 
 
 def request(id, length, max_tokens, **more):

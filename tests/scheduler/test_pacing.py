@@ -6,26 +6,9 @@ import pytest
 from flashover.plan.depth import depths, most_drafts
 from flashover.scheduler.pace import Pace
 from flashover.wire.requests import Request
-from flashover.wire.steps import Limits, RowResult, StepResult
+from flashover.wire.steps import Limits
 from tests.scheduler.fake_runner import alone
-from tests.scheduler.rig import Rig, request
-
-
-class Instant:
-    """Answers without reading the context, for tests of the scheduler's own work."""
-
-    jobs = ()
-
-    def execute(self, plan):
-        rows = [RowResult([100 + plan.step] * row.sample, drafts=[2] * plan.draft) for row in plan.rows]
-        return StepResult(plan.step, rows)
-
-
-def large(**more):
-    limits = {"slots": 8, "pages": 6000, "page_size": 64, "max_model_len": 1 << 18, "step_tokens": 8192}
-    rig = Rig(**(limits | more))
-    rig.runner, rig.scheduler.audit = Instant(), lambda: None
-    return rig
+from tests.scheduler.rig import Rig, large, request
 
 
 @pytest.mark.parametrize(
@@ -110,6 +93,13 @@ def test_a_paced_step_has_one_of_eight_sizes_to_a_doubling_whatever_the_streams_
 def test_a_host_that_is_slow_to_launch_does_not_shrink_the_steps_to_nothing():
     gap, seconds, _ = flow(lambda tokens: max(0.16, 0.03 + tokens / 23_000))
     assert gap < 0.26 and seconds < 10
+
+
+def test_steps_that_wait_for_their_experts_are_soon_large():
+    rig = large(cost=lambda plan: max(1, tokens_of(plan) / 20_000) if plan.reading else 0.02, pass_seconds=1)
+    rig.add(request(0, 16, 4000)).step()
+    rig.add(request(1, 65_536, 1)).drain()
+    assert 8 / rig.times[1][0] > 0.6  # alone, it takes eight steps of a second
 
 
 def test_a_request_that_runs_alone_is_cut_alike_however_long_steps_take():

@@ -5,6 +5,7 @@ import pytest
 
 from flashover.scheduler.pool import Pool
 from flashover.wire.requests import Load, Request
+from tests.paces import fix_pace
 from tests.scheduler.fake_runner import POISON, VOCABULARY, alone, score
 from tests.scheduler.rig import Rig, request
 
@@ -139,7 +140,7 @@ def test_the_audit_finds_a_leak_and_a_double_owner(held, complaint):
         pool.audit(held)
 
 
-def run_random_traffic(seed, stages, features):
+def run_random_traffic(seed, stages, features, hauls=False):
     rng = random.Random(seed)
     slots, page_size, context = rng.randint(1, 6), rng.choice([1, 2, 4, 8]), rng.randint(2, 60)
     pages = -(-context // page_size) + rng.choice([0, 0, 1, 3, 10])
@@ -148,8 +149,15 @@ def run_random_traffic(seed, stages, features):
     more["host_snapshots"] *= rng.choice([1, 1, 8])
     more["disk_cells"] = rng.choice([0, 12, 200]) * (more["host_snapshots"] > 1)
     step_tokens = slots + rng.choice([0, 1, 5, 40])
-    rig = Rig(slots, pages, page_size, context, step_tokens, stages=stages, **(more if features else {}))
+    more = more if features else {}
+    rig = Rig(slots, pages, page_size, context, step_tokens, stages=stages, layers=5, **more)
     rig.cost = lambda plan: 0.3
+
+    def set_pace():
+        if hauls:
+            fix_pace(rig.scheduler, rng.choice([1, 4, 32]), rng.choice([2, 9, 99]), 2, lambda: rng.choice([1, 1, 2, 5]))
+
+    set_pace()
     requests, aborted, loads = [], set(), []
     for _ in range(300):
         action = rng.random()
@@ -171,10 +179,11 @@ def run_random_traffic(seed, stages, features):
             aborted.add(id := rng.choice(requests).id)
             rig.scheduler.remove(id)
             rig.feed()
-        elif action < 0.135 and more["disk_cells"] and features:
+        elif action < 0.135 and more.get("disk_cells"):
             aborted |= {each.id for each in requests if not any(update.finish for update in rig.updates[each.id])}
             loads.append(rig.scheduler.load)
             rig.restart()
+            set_pace()
         elif action < 0.4 and rig.runner.jobs:
             rig.file(rng.randrange(len(rig.runner.jobs)), ok=rng.random() < 0.95)
         elif rig.results:
@@ -190,16 +199,19 @@ def run_random_traffic(seed, stages, features):
         scores = [entry for update in rig.updates[each.id] for entry in update.prompt_scores]
         ends = range(2, len(each.prompt) + 1) if each.score_prompt and tokens else ()
         assert scores == [score(each.prompt[:end]) for end in ends]
-    return [*loads, rig.scheduler.load]
+    return [*loads, rig.scheduler.load], sum(bool(plan.leg) for plan in rig.plans)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first_seed, stages", [(0, 1), (100, 1), (200, 1), (300, 2), (400, 3), (500, 5)])
+@pytest.mark.parametrize(
+    "first_seed, stages, hauls",
+    [(0, 1, False), (100, 1, True), (200, 1, True), (300, 2, False), (400, 3, False), (500, 5, False)],
+)
 @pytest.mark.parametrize("features", [False, True], ids=["plain", "with drafts and snapshots"])
-def test_every_request_gets_the_answer_it_would_get_alone(first_seed, stages, features):
-    loads = [
-        load for seed in range(first_seed, first_seed + 100) for load in run_random_traffic(seed, stages, features)
-    ]
+def test_every_request_gets_the_answer_it_would_get_alone(first_seed, stages, hauls, features):
+    runs = [run_random_traffic(seed, stages, features, hauls) for seed in range(first_seed, first_seed + 100)]
+    loads = [load for own, _ in runs for load in own]
+    assert not hauls or sum(legs for _, legs in runs) > 1000
     assert sum(load.evictions for load in loads) > 100
     if features:
         assert sum(load.cached_tokens for load in loads) > 1000

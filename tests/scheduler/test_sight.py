@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from flashover.checkpoint.config.vision import parse_vision
 from flashover.plan.tower import HELD_PICTURES
 from flashover.wire.pictures import Picture, Pixels
+from tests.paces import fix_pace
 from tests.scheduler.rig import Rig, request
 
 VISION = parse_vision({})
@@ -39,7 +40,6 @@ class Sighted(Rig):
                 for at in range(picture.span)
             }
             self.places[each.slot] = [each.resume.length if each.resume else 0, rows]
-        pasted = {}
         if viewing := plan.viewing:
             for digest in viewing.dropped:
                 del self.held[digest]
@@ -52,11 +52,16 @@ class Sighted(Rig):
                     <= HELD_PICTURES * self.scheduler.limits.picture_tokens
                 )
                 assert sum(stop < VISION.parts for _, stop in self.held.values()) <= 1
-            for paste in viewing.pastes:
-                assert self.held[paste.digest][1] == VISION.parts
-                pasted |= {paste.target + at: (paste.digest, paste.source + at) for at in range(paste.count)}
-        due = []
-        for row in plan.rows:
+        self._check_pastes(plan.rows, viewing.pastes if viewing else [])
+        if plan.leg:
+            self._check_pastes(plan.leg.rows, plan.leg.pastes)
+
+    def _check_pastes(self, rows_run, pastes):
+        pasted, due = {}, []
+        for paste in pastes:
+            assert self.held[paste.digest][1] == VISION.parts
+            pasted |= {paste.target + at: (paste.digest, paste.source + at) for at in range(paste.count)}
+        for row in rows_run:
             length, rows = self.places[row.slot]
             due += [rows.get(length + at) for at in range(row.count)]
             self.places[row.slot][0] += row.count
@@ -76,14 +81,17 @@ def showing(id, shapes, max_tokens=3):
 SHAPES = st.lists(st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 2)), max_size=4)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     st.lists(st.tuples(SHAPES, st.integers(0, 9), st.booleans()), min_size=1, max_size=6),
     st.integers(1, 2),
     st.booleans(),
+    st.booleans(),
 )
-def test_any_traffic_gets_its_rows_within_the_room(traffic, stages, caching):
-    rig = Sighted(8, max_model_len=56, step_tokens=12, stages=stages, snapshots=2 * caching)
+def test_any_traffic_gets_its_rows_within_the_room(traffic, stages, caching, hauls):
+    rig = Sighted(8, max_model_len=56, step_tokens=12, stages=stages, snapshots=2 * caching, layers=3)
+    if hauls and stages == 1:
+        fix_pace(rig.scheduler, 256, haul_tokens=12, short=2)
     for id, (shapes, steps, leaves) in enumerate(traffic):
         rig.add(showing(id, shapes, 12))
         for _ in range(steps):

@@ -21,13 +21,15 @@ from flashover.frontend.pictures import Eyes, sizes_for
 from flashover.wire.steps import Sampling
 from tests.local import Local, tokens_of
 from tests.oracle import randomise
+from tests.paces import fix_pace
 from tests.pictures import PADS, filmed, image_part, noise, processor, sighted_model, video_part
 from tests.server.scripted import Script
 from tools.demo.mtp import Mtp, add_to_checkpoint
 
 pytestmark = pytest.mark.slow
 
-TOKENIZER, SCORED = AutoTokenizer.from_pretrained(DEMO), Sampling(logprobs=5)
+TOKENIZER = AutoTokenizer.from_pretrained(DEMO)
+SCORED = Sampling(logprobs=5, logit_bias=dict.fromkeys(PADS.values(), -100))  # transformers refuses a pad in an answer
 IMAGES = [noise(333, 171, 1), noise(45, 301, 2), noise(20, 30, 3)]
 CLIP = filmed([noise(150, 100, seed) for seed in range(25)], codec="png", pixels="rgb24", format="mov")
 
@@ -170,6 +172,14 @@ def test_an_evicted_sequence_sees_its_images_again(seeing, caching):
     local = seeing(max_model_len=256, kv_cache_memory_bytes=280_000, enable_prefix_caching=caching)
     local.answer(*(said(noise(200, 200, seed), "Go on.") for seed in range(3)), count=80)
     assert local.scheduler.load.evictions
+
+
+def test_a_haul_gets_its_images_with_its_first_leg(seeing):
+    local, pastes = seeing(max_num_batched_tokens=64), []
+    fix_pace(local.scheduler, 1000, haul_tokens=40)
+    local.after_launch = lambda plan: plan.leg and pastes.extend(plan.leg.pastes)
+    local.answer(said("Hi."), said("Many words come first. " * 8, IMAGES[0], "and", IMAGES[1], "Well?"), count=30)
+    assert any(paste.source for paste in pastes)
 
 
 def test_two_stages_of_two_ranks_agree(sighted):

@@ -57,12 +57,12 @@ class ExpertCache:
             streams *= self.store.files.health
 
     @contextmanager
-    def streaming(self, staging: Tensor) -> Iterator[None]:
-        """For a step that uses nearly every expert, and so need not wait for the router to name them.
+    def streaming(self, staging: Tensor, which: slice) -> Iterator[None]:
+        """For a step that uses nearly every expert of those layers, and so need not wait for the router to name them.
 
         They pass through `staging`, an even number of records, and so the cache keeps what decoding needs.
         """
-        self._stream = ExpertStream(self.store, self._kernels, self._side, staging.view(2, -1))
+        self._stream = ExpertStream(self.store, self._kernels, self._side, staging.view(2, -1), which)
         try:
             yield
         finally:

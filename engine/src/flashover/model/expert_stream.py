@@ -17,26 +17,29 @@ from flashover.spec.formats import RECORD_UNIT
 
 
 class ExpertStream:
-    def __init__(self, store: ExpertStore, kernels: Kernels, side: torch.cuda.Stream | None, buffers: Tensor) -> None:
-        """The layers take turns in two `buffers`, uint8. Experts for which those have no room are read at home."""
+    def __init__(
+        self, store: ExpertStore, kernels: Kernels, side: torch.cuda.Stream | None, buffers: Tensor, which: slice
+    ) -> None:
+        """Those layers take turns in two `buffers`, uint8. Experts for which those have no room are read at home."""
         self._store, self._kernels, self._side, self._buffers = store, kernels, side, buffers
         directory = store.directory
         both = torch.stack((directory.places, directory.homes))[:, : directory.vacant]
         places, self._homes = both.cpu().numpy().reshape(2, directory.layers, -1)
-        self._missing = []
-        for layer, size in enumerate(store.sizes):
+        self._missing, layers = {}, range(directory.layers)[which]
+        for layer in layers:
+            size = store.sizes[layer]
             lanes = np.flatnonzero(places[layer] == self._homes[layer])[: buffers.shape[1] // size]
             first = place_of(buffers[layer % 2].data_ptr(), store.origin)
             places[layer, lanes] = first + size // RECORD_UNIT * np.arange(len(lanes))
-            self._missing.append(lanes)
+            self._missing[layer] = lanes
         self._places = send(places, buffers.device)
-        self._start(0)
+        self._start(layers.start)
 
     def locate(self, layer: int) -> Tensor:
         """Return the places from which the layer's products are to read its experts."""
         if self._side:
             torch.cuda.current_stream().wait_stream(self._side)
-        if layer + 1 < len(self._places):
+        if layer + 1 in self._missing:  # no copy may outlast the last layer, since the buffers then go
             self._start(layer + 1)
         return self._places[layer]
 

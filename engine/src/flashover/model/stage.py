@@ -16,6 +16,8 @@ from flashover.model.loading import Loader
 from flashover.plan.types import Capacity
 from flashover.spec.shapes import EMBEDDING
 
+EVERY_LAYER = slice(None)
+
 
 class Stage:
     """The first stage also holds the embedding, and the last the output head and the MTP layer."""
@@ -63,14 +65,15 @@ class Stage:
     def embed(self, batch: Batch) -> Tensor:
         return self.kernels.embed(self.embedding, self.config.streams, batch)
 
-    def advance(self, streams: Tensor, batch: Batch) -> Tensor:
+    def advance(self, streams: Tensor, batch: Batch, which: slice = EVERY_LAYER) -> Tensor:
         """Take the streams through the layers, in place."""
-        for layer in self.layers:
+        layers = self.layers[which]
+        for layer in layers:
             if layer.ple is not None:
                 layer.ple.request_rows(batch)
         self.expert_counts.zero_()
         update = None
-        for layer in self.layers:
+        for layer in layers:
             x, gate = layer.start(streams, update, batch)
             del update  # its parts would otherwise stay through the whole layer
             update = layer.finish(streams, x, gate, batch)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flashover.model.expert_cache import ExpertCache
+from flashover.model.stage import EVERY_LAYER
 from flashover.offload.records import new_records, place_of
 from flashover.plan import experts
 from flashover.plan.types import Capacity
@@ -30,6 +31,7 @@ class Lending:
         berths = list(self._in_pages(paged)) if split.borrows else []
         self._page_floors = [-page for page, _ in berths]  # negated, so that they rise
         self._in_pages_held = 0
+        self._missing = 0  # experts that have no berth beside the latest step's workspace
         self._piece = max(1, min(_PIECE // store.record, split.workspace // 4))
         self._most_pieces = (
             (split.workspace + experts.staging_room(split.staging, store.sizes)) // self._piece * split.borrows
@@ -58,26 +60,30 @@ class Lending:
             (self._cache.regain if wanted > self._in_pages_held else self._cache.lend)(berths)
         self._in_pages_held = wanted
 
-    @contextmanager
-    def step(self, tokens: int, beside: int = 0, before: int = 0) -> Iterator[bool]:
-        """Make room for a prefill of so many tokens, and for so many bytes `beside` and `before` it.
-
-        Decoding needs none. Yield whether every expert is on the card.
-        """
+    def make_room(self, tokens: int, beside: int = 0, before: int = 0) -> None:
+        """For a prefill of so many tokens, and for so many bytes `beside` and `before` it. Decoding needs none."""
         cache, store = self._cache, self._store
         workspace = experts.workspace_berths(store.split, tokens, self._capacity.step_tokens, store.record)
         workspace = max(workspace, ceil(before / store.record)) + ceil(beside / store.record)
         workspace = min(workspace, store.split.workspace)
         held = cache.size - len(self._pieces) * self._piece + self._pieces_beside(workspace) * self._piece
-        staging = experts.staging_berths(store.split, tokens, store.count - held, len(store.layers))
-        self._spare_workspace(workspace + experts.staging_room(staging, store.sizes))
+        self._missing = store.count - held
+        self._spare_workspace(workspace + experts.staging_room(self._staging(tokens), store.sizes))
         if cache.has_room and not cache.complete:
             cache.fill()
-        if staging:
-            with cache.streaming(new_records(2 * staging, len(store.origin), store.origin.device)):
+
+    @contextmanager
+    def experts_for(self, tokens: int, which: slice = EVERY_LAYER) -> Iterator[bool]:
+        """For those layers of a prefill that has been given room. Yield whether every expert is on the card."""
+        cache, origin = self._cache, self._store.origin
+        if staging := self._staging(tokens):
+            with cache.streaming(new_records(2 * staging, len(origin), origin.device), which):
                 yield False
         else:
             yield cache.complete
+
+    def _staging(self, tokens: int) -> int:
+        return experts.staging_berths(self._store.split, tokens, self._missing, len(self._store.layers))
 
     def _pieces_beside(self, berths: int) -> int:
         return max(0, self._most_pieces - ceil(berths / self._piece))

@@ -4,6 +4,8 @@ Launching a few tokens takes the host far longer than the card, and each chat's 
 snapshot. So that step has a graph too, in which a row of the spare slot fills the tokens up.
 
 Rows with drafts share the forward pass of the others, and the decode lane then accepts their drafts.
+
+A haul's rows pass through the layers a few at a time. Between its legs, only its streams and its batch are kept.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +22,7 @@ from flashover.runner.decode import DecodeLane
 from flashover.runner.pending import PendingStep
 from flashover.runner.sampler import Sampler, Scores
 from flashover.runner.slots import Slots, upload
-from flashover.wire.steps import Row
+from flashover.wire.steps import Leg, Row
 
 SCORED_AT_ONCE = 64  # a token's logits take a megabyte
 _SHORT = 8
@@ -32,6 +34,12 @@ class PrefillLane:
         self._short = _SHORT if min(capacity.step_tokens, capacity.max_model_len) >= _SHORT else 0
         self._short_layout = slots.layout([Row(slots.spare, _SHORT // 2)] * 2)
         self._short_streams = decode.streams.new_zeros(_SHORT, *decode.streams.shape[1:])
+        self._haul: tuple[list[Row], Tensor, Batch] | None = None
+
+    @property
+    def hauled(self) -> int:
+        """The tokens of the haul that is under way."""
+        return len(self._haul[1]) if self._haul else 0
 
     def works(self) -> Iterator[tuple[Work]]:
         if self._short:
@@ -67,6 +75,27 @@ class PrefillLane:
             if paste:
                 paste(streams)
             stage.advance(streams, replace(batch, on_card=on_card))
+        return self._conclude(rows, streams, batch, pending, constrain)
+
+    def run_leg(self, leg: Leg, on_card: bool = False, paste: Callable[[Tensor], None] | None = None) -> None:
+        if leg.rows:
+            batch = self._slots.batch(self._slots.layout(leg.rows), self._slots.longest(leg.rows))
+            self._haul = leg.rows, self._stage.embed(batch), batch
+        assert self._haul is not None
+        rows, streams, batch = self._haul
+        if paste:
+            paste(streams)
+        self._stage.advance(streams, replace(batch, on_card=on_card), slice(leg.first, leg.stop))
+        if leg.last:
+            self._haul = None
+            self._conclude(rows, streams, batch)
+
+    def _conclude(
+        self, rows: list[Row], streams: Tensor, batch: Batch, pending: PendingStep | None = None,
+        constrain: Callable[[], None] = lambda: None,
+    ) -> Tensor:  # fmt: skip
+        """All that follows the last layer."""
+        stage, verifying = self._stage, len(batch.round.rows) if batch.round else 0
         ends = list(accumulate(row.count for row in rows))[verifying:]
         with_drafts, rows = [row.slot for row in rows[:verifying]], rows[verifying:]
         last = upload([end - 1 for end in ends], streams.device)

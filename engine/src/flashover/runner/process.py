@@ -100,7 +100,8 @@ def run(folder: Path, card: int = 0) -> NoReturn:
         message = postponed.popleft() if postponed else inbox.receive()
         if isinstance(message, StepPlan):
             looking = message.viewing.cost if message.viewing else 0
-            jobs.begin(sum(row.count for row in message.rows) + looking, slow=runner.tracer.waiting)
+            hauled = message.leg.tokens if message.leg else 0
+            jobs.begin(sum(row.count for row in message.rows) + looking + hauled, slow=runner.tracer.waiting)
             answers.put(partial(finish, message, runner.launch(message, masks)))
         elif isinstance(message, ReportRequest):  # and not masks, which only the last stage needs
             jobs.begin(runner.limits.step_tokens)  # a report may time large products

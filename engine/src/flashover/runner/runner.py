@@ -1,10 +1,13 @@
 """Turns step plans into work on one device. Every rank gets every plan, and runs its own stage of it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from torch import Tensor
+
 from flashover.comm.world import World
+from flashover.model.stage import EVERY_LAYER
 from flashover.offload.opening import HostTables
 from flashover.plan.roofline import token_operations
 from flashover.plan.types import Plan
@@ -17,9 +20,9 @@ from flashover.runner.snapshots import Snapshots
 from flashover.runner.viewer import Viewer, paste
 from flashover.spec.vision import VisionConfig
 from flashover.wire.copies import Save
-from flashover.wire.pictures import Viewing
+from flashover.wire.pictures import Paste, Viewing
 from flashover.wire.reports import Report, Trace
-from flashover.wire.steps import Admission, Limits, Masks, Row, StepPlan
+from flashover.wire.steps import Admission, Leg, Limits, Masks, Row, StepPlan
 
 _NO_VIEWING = Viewing()
 
@@ -59,6 +62,8 @@ class Runner:
             token_operations(self.stage.config, plan.stages[0]),
             plan.costs,
             capacity.only_lookups,
+            self.stage.config.layers,
+            any(split.file for split in plan.tables.values()),
         )
         self.answers = rank == plan.stages[-1].ranks[0]  # only this rank's results and reports are whole
         by_slot = self.stage.slot_state() + ([lanes.decode.last] if self.stage.drafter else [])
@@ -73,7 +78,7 @@ class Runner:
         tokens = sum(row.count for row in step.rows)
         plain = all(row.count == 1 and row.sample for row in step.rows)
         decoding = tokens > 0 and (not step.reading if step.verify else plain)
-        self.tracer.before_step(decoding, tokens)
+        self.tracer.before_step(decoding and not step.leg, tokens)
         self.tables.check()
         self._check_sums()
         lending = self.lanes.lending if tokens or not step.rows else None
@@ -84,7 +89,7 @@ class Runner:
         self.snapshots.copy(step.before)
         for admission in step.admissions:
             self._admit(admission)
-        self.lanes.slots.add_pages(step.rows)
+        self.lanes.slots.add_pages(step.rows + (step.leg.rows if step.leg else []))
         if not self.stage.last:
             self.lanes.decode.settle(step.rows)
             self.lanes.slots.add_drawn(step.rows)
@@ -98,15 +103,18 @@ class Runner:
         viewer, viewing = self.viewer, step.viewing or _NO_VIEWING
         if viewer:
             viewer.drop(viewing.dropped)
-        for_pictures = viewer.room(viewing.looks) if viewer else (0, 0)
-        room = lending.step(0 if decoding else tokens, *for_pictures) if lending else nullcontext(False)
-        with self.snapshots.copying(step.beside), room as on_card:
+        with self.snapshots.copying(step.beside):
+            if lending:
+                for_pictures = viewer.room(viewing.looks) if viewer else (0, 0)
+                lending.make_room(self._workspace_tokens(0 if decoding else tokens, step.leg), *for_pictures)
             if viewer:
                 viewer.look(viewing.looks)
+            if step.leg:
+                self._haul(step.leg)
             if decoding:
-                self._decode(step, pending, constrain, on_card)
+                self._decode(step, pending, constrain)
             elif tokens:
-                self._prefill(step, pending, constrain, on_card)
+                self._prefill(step, pending, constrain)
             elif self.stage.last and step.rows:
                 constrain()
                 pending.add_tokens(*self.lanes.decode.redraw([row.slot for row in step.rows]))
@@ -130,17 +138,34 @@ class Runner:
         if resume:
             self.lanes.decode.redo_last_entries([slot])
 
-    def _prefill(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None], on_card: bool) -> None:
-        lane, rows = self.lanes.prefill, step.rows
-        streams = self.world.pipe.receive(lane.new_streams(sum(row.count for row in rows)))
-        pastes = (step.viewing or _NO_VIEWING).pastes
-        pasting = partial(paste, self.viewer, self.world.group, pastes) if pastes and self.stage.first else None
-        longest = self.lanes.slots.longest(rows)
-        streams = lane.run(rows, streams, longest, pending, constrain, on_card, pasting, len(step.round))
-        if not self.stage.last:
-            self.world.pipe.send(streams)
+    def _workspace_tokens(self, prefill: int, leg: Leg | None) -> int:
+        """A haul keeps its room between its legs, where its streams take less than half of that."""
+        hauled = leg.tokens if leg else self.lanes.prefill.hauled
+        return max(hauled, prefill + (hauled + 1) // 2)
 
-    def _decode(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None], on_card: bool) -> None:
+    def _experts_for(self, tokens: int, which: slice = EVERY_LAYER) -> AbstractContextManager[bool]:
+        return self.lanes.lending.experts_for(tokens, which) if self.lanes.lending else nullcontext(False)
+
+    def _pasting(self, pastes: list[Paste]) -> Callable[[Tensor], None] | None:
+        return partial(paste, self.viewer, self.world.group, pastes) if pastes and self.stage.first else None
+
+    def _haul(self, leg: Leg) -> None:
+        with self._experts_for(leg.tokens, slice(leg.first, leg.stop)) as on_card:
+            self.lanes.prefill.run_leg(leg, on_card, self._pasting(leg.pastes))
+        if self._tally:
+            self._tally.add_tokens()
+
+    def _prefill(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None]) -> None:
+        lane, rows, tokens = self.lanes.prefill, step.rows, sum(row.count for row in step.rows)
+        pasting, longest = self._pasting((step.viewing or _NO_VIEWING).pastes), self.lanes.slots.longest(rows)
+        with self._experts_for(tokens) as on_card:
+            streams = self.world.pipe.receive(lane.new_streams(tokens))
+            streams = lane.run(rows, streams, longest, pending, constrain, on_card, pasting, len(step.round))
+            if not self.stage.last:
+                self.world.pipe.send(streams)
+
+    def _decode(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None]) -> None:
+        on_card = bool(self.stage.expert_cache and self.stage.expert_cache.complete)
         slots, width = [row.slot for row in step.rows], step.verify + 1
         self.world.pipe.receive(self.lanes.decode.streams[: len(slots) * width])
         output = self.lanes.decode.forward(slots, width, on_card)

@@ -1,14 +1,19 @@
-"""How many prompt tokens a step may take while answers are streaming, learnt from how long steps really take."""
+"""How much of the prompts a step may take while answers are streaming, learnt from how long steps really take."""
 
+from collections import deque
 from math import inf
+from statistics import median_low
 
-from flashover.wire.steps import Limits
+from flashover.wire.steps import Leg, Limits
 
 _GAP = 0.11  # seconds between two tokens of a stream
 _LEAST_STEPS = 3  # a step may always last this many of decoding alone, so that prompts get two thirds of the time
 _PASSES = 1.25  # times that wait
 _LEAST_PATIENCE = 0.002  # seconds
 _FIRST, _LEAST = 256, 32  # tokens
+_LEG_GAP = 0.05  # seconds between two tokens of a stream, during a haul
+_LEAST_LEG_STEPS = 5  # a step with a leg may always last this many of decoding alone
+_HAUL_STEPS = 5  # a haul has at most the tokens of so many paced steps, since other long prompts wait for its end
 
 
 class Pace:
@@ -19,12 +24,41 @@ class Pace:
         self._seconds = max(self._seconds, _PASSES * limits.pass_seconds)
         self._most, self._stages = limits.step_tokens, limits.stages
         self._decoding, self._last_result, self._shortest = 0.0, 0.0, inf
-        self.tokens, self._bottomed = _FIRST, False
+        self._decode_steps = deque[float](maxlen=5)  # the seconds of the latest that only decoded
+        self.tokens, self._bottomed = int(_FIRST * max(1, self._seconds / _GAP)), False
+        self._pass_seconds, self._waits = limits.pass_seconds, self._seconds > _GAP
+        # A pipeline is kept busy by consecutive chunks, and all of a haul's rows from files would hold up one leg.
+        self._may_haul = limits.stages == 1 < limits.layers and (self._waits or not limits.rows_in_files)
+        self._layer_seconds, self._leg_tokens = _LEG_GAP, limits.step_tokens  # in the latest leg
+        self._haul_seconds = 0.0
 
     @property
     def patience(self) -> float:
         """Seconds that a step may wait for a grammar's masks. Its forward pass takes longer, and runs meanwhile."""
         return max(_LEAST_PATIENCE, self._decoding / 2)
+
+    @property
+    def hauls(self) -> bool:
+        """Whether legs would give much shorter gaps than chunks, beside which decoding costs little."""
+        return self._may_haul and self._leg_seconds < 0.6 * self._seconds
+
+    @property
+    def short(self) -> int:
+        """The most tokens of a prompt that are not worth a haul."""
+        return _LEAST if self._waits else self.tokens // 2
+
+    @property
+    def haul_tokens(self) -> int:
+        """The warm-up meets every power of two."""
+        return self._most if self._waits else min(self._most, 1 << (_HAUL_STEPS * self.tokens).bit_length() - 1)
+
+    @property
+    def _leg_seconds(self) -> float:
+        """Little overlaps the wait for a leg's first experts, so such legs are longer."""
+        return max(_GAP if self._waits else _LEG_GAP, _LEAST_LEG_STEPS * self._decoding)
+
+    def leg_layers(self, tokens: int) -> int:
+        return max(1, round((self._leg_seconds - self._decoding) / self._layer_bound(tokens)))
 
     def budget(self, decoding: int) -> int:
         """Steps come in few sizes, since cuBLAS pauses to load kernels for new ones. The warm-up meets the usual ones.
@@ -36,14 +70,12 @@ class Pace:
 
     def record(self, prompt_tokens: int, sent: float, now: float, forward: bool = True) -> None:
         """Take in a step's result. One that only draws has no `forward` pass, and says nothing of the others."""
-        # A step that found a pipeline empty passed the stages one by one, with no other step beside it.
-        queued = self._last_result > sent
-        seconds = max(now - self._last_result if queued else (now - sent) / self._stages, 1e-6)
-        self._last_result = now
+        seconds = self._lap(sent, now)
         if prompt_tokens:
-            self.tokens = max(_LEAST, min(self._adjust(prompt_tokens, seconds), self._most))
+            self._learn(prompt_tokens, seconds)
         elif forward:
-            self._decoding += (min(seconds, 2 * self._decoding or seconds) - self._decoding) / 8
+            self._decode_steps.append(seconds)
+            self._decoding = median_low(self._decode_steps)
 
     def record_looking(self, prompt_tokens: int, sent: float, now: float) -> None:
         """The tower's work is only estimated in tokens, so a step that has some can lower the pace but not raise it."""
@@ -51,11 +83,33 @@ class Pace:
         self.record(prompt_tokens, sent, now)
         self.tokens, self._shortest, self._bottomed = min(tokens, self.tokens), shortest, bottomed
 
+    def record_leg(self, leg: Leg, sent: float, now: float) -> None:
+        """Layers differ, so legs grow at most fourfold. A whole haul says as much as one step with its tokens."""
+        seconds = max(0.0, self._lap(sent, now) - self._decoding)
+        self._layer_seconds = max(seconds / (leg.stop - leg.first), self._layer_bound(leg.tokens) / 4, 1e-6)
+        self._leg_tokens, self._haul_seconds = leg.tokens, seconds + (self._haul_seconds if leg.first else 0.0)
+        if leg.last:
+            self._learn(leg.tokens, self._decoding + self._haul_seconds)
+
+    def _lap(self, sent: float, now: float) -> float:
+        """A step that found a pipeline empty passed the stages one by one, with no other step beside it."""
+        last, self._last_result = self._last_result, now
+        return max(now - last if last > sent else (now - sent) / self._stages, 1e-6)
+
+    def _layer_bound(self, tokens: int) -> float:
+        """Part of a layer's time is fixed, so fewer tokens may take as long as those of the latest leg."""
+        return self._layer_seconds * max(1.0, tokens / self._leg_tokens)
+
+    def _learn(self, tokens: int, seconds: float) -> None:
+        self.tokens = max(_LEAST, min(self._adjust(tokens, seconds), self._most))
+
     def _adjust(self, tokens: int, seconds: float) -> int:
         """Part of a step's time is fixed, so scaling gives too few tokens from below and too many from above."""
         if tokens > _LEAST // 2:
             self._shortest = min(self._shortest, seconds)
             self._bottomed |= tokens <= self.tokens == _LEAST
+        if self._waits and seconds < 1.1 * self._pass_seconds:  # its tokens were free
+            return max(self.tokens, 2 * tokens)
         # A host may need all the time just to launch a step. Then a smaller one is no shorter.
         allowed = max(self._seconds, _LEAST_STEPS * self._decoding, 1.5 * self._shortest if self._bottomed else 0)
         scaled = int(tokens * allowed / seconds)

@@ -64,8 +64,8 @@ class Residents:
             self._save(sequence, inner if sequence.save_points else "prompt")
 
     def evict_leavers(self) -> None:
-        """Evict those that had to wait for their last tokens."""
-        for sequence in [each for each in reversed(self.running) if each.leaving and not each.awaited]:
+        """Evict those that had to wait for their last tokens, or for their haul."""
+        for sequence in [x for x in reversed(self.running) if x.leaving and not x.awaited and not x.hauled]:
             sequence.leaving = False
             if not sequence.late:
                 self._evict(sequence)
@@ -76,8 +76,8 @@ class Residents:
         while needed > self._limits.pages - self.prefixes.promised:
             # One whose mask is late has no token left to run, so it could not resume from where it stands.
             youngest = next(each for each in reversed(self.running | self.arriving) if not self._unparkable(each))
-            if youngest.awaited and self.prefixes.enabled:
-                youngest.leaving = True  # only its results say how long its slot is
+            if youngest.hauled or (youngest.awaited and self.prefixes.enabled):
+                youngest.leaving = True  # its slot has no length yet, or only its results can say which
                 return False
             self._evict(youngest)
             if youngest is sequence:
@@ -168,11 +168,11 @@ class Residents:
                 continue
             end = min(prompt.length, len(leader.request.prompt)) - 1
             shared = min(prompt.shared_with(leader.prompt), end)
-            least = max(start + size, leader.length + 1)
-            planned = (at for at in leader.save_points if max(least, shared - size) <= at <= min(shared + size, end))
+            least, most = max(start + size, shared - size), min(shared + size, end)
+            planned = (at for at in leader.save_points if least <= at <= most)
             if any(prompt.key(at) == leader.prompt.key(at) for at in planned):
                 return True
-            if shared >= least:
+            if shared >= max(start + size, leader.length + 1):
                 insort(leader.save_points, shared)
                 return True
         return False

@@ -1,7 +1,7 @@
 """Continuous batching, as a function of requests and results.
 
 A step is planned before the results of earlier ones are known. It gives each stream a token and its drafts, and the
-rest of its time to prompts.
+rest of its time to prompts: a chunk of their tokens, or a leg of a haul.
 
 In a pipeline, the first stage learns a drawn token from the row that runs it, so that row waits for the last one's
 result. The stages are kept busy by a prompt's consecutive chunks, and by dealing the decoding sequences into one batch
@@ -21,7 +21,9 @@ from math import ceil, inf
 
 from msgspec.structs import replace
 
+from flashover.scheduler.dealing import deal
 from flashover.scheduler.drafting import Drafting
+from flashover.scheduler.hauling import Hauling
 from flashover.scheduler.matcher import Matcher
 from flashover.scheduler.pace import Pace
 from flashover.scheduler.residents import Residents
@@ -31,7 +33,7 @@ from flashover.scheduler.steering import Steered, must_steer
 from flashover.wire.copies import Copy, Entry, Fetch, Filed, Restore, Save, Store
 from flashover.wire.pictures import Viewing
 from flashover.wire.requests import Load, Request, Update
-from flashover.wire.steps import Limits, Masks, RowResult, StepPlan, StepResult
+from flashover.wire.steps import Leg, Limits, Masks, RowResult, StepPlan, StepResult
 
 _PATIENCE_ALONE = 1.0  # seconds that a lone sequence's step waits for its masks, so that it is always cut alike
 
@@ -46,6 +48,7 @@ class _Flight:
     read: int = 0  # of the prompt tokens, those that have not been run before
     looking: int = 0  # the tower's work, in prompt tokens
     copying: bool = False  # its time says more about its copies than about its rows
+    leg: Leg | None = None
     late: set[Sequence] = field(default_factory=set)  # those whose rows draw only a stand-in
 
 
@@ -60,6 +63,7 @@ class Scheduler:
         self._residents, self._pace = Residents(limits, clock), Pace(limits)
         self._prefixes, self._tiers = self._residents.prefixes, self._residents.prefixes.tiers
         self.sight, self.drafting = Sight(limits), Drafting(limits)
+        self._hauling = Hauling(limits, self._pace, self.sight)
         self._open: dict[int, Sequence] = {}  # waiting, running, or with only its last tokens to come
         self._in_flight: deque[_Flight] = deque()
         self._unmasked: list[Sequence] = []  # those whose grammars the latest step waits for
@@ -71,7 +75,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._in_flight and not self._tiers.copies
+        return not (self._open or self._in_flight or self._tiers.copies or self._hauling.sequences)
 
     @property
     def load(self) -> Load:
@@ -118,8 +122,8 @@ class Scheduler:
         self._residents.enqueue(self._open_sequence(request))
 
     def remove(self, request_id: int) -> None:
-        """Forget a request and free its memory. Rows of it that are in flight will be passed over."""
-        if sequence := self._open.pop(request_id, None):
+        """Forget a request and free its memory, unless it is hauled. Rows of it in flight will be passed over."""
+        if (sequence := self._open.pop(request_id, None)) and not sequence.hauled:
             self._residents.release(sequence)
         if matcher := self._matchers.pop(request_id, None):
             matcher.close()
@@ -144,7 +148,9 @@ class Scheduler:
     def record(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
         flight = self._in_flight.popleft()
-        if flight.copying:
+        if flight.leg:
+            self._pace.record_leg(flight.leg, flight.sent, self._clock())
+        elif flight.copying:
             self._pace.record(0, flight.sent, self._clock(), forward=False)
         elif flight.looking:
             self._pace.record_looking(flight.prompt_tokens + flight.looking, flight.sent, self._clock())
@@ -176,30 +182,31 @@ class Scheduler:
         return sequence
 
     def _plan(self) -> StepPlan | None:
-        residents, tiers = self._residents, self._tiers
+        residents, tiers, hauling = self._residents, self._tiers, self._hauling
         tiers.allowance = inf
         residents.evict_leavers()
         decoding = self._choose_decoding()
-        budget = self.limits.step_tokens - len(decoding)
+        budget = max(0, hauling.step_tokens - len(decoding))
         if paced := any(each.decoding and each.known > len(each.request.prompt) for each in residents.running):
             # Only then, so that a request that runs alone is always cut alike, and waits for no step of copies.
             budget, tiers.allowance = min(budget, self._pace.budget(len(decoding))), 0
         admissions = residents.admit(budget) if budget else {}
-        prefilling = [
-            each for each in residents.running if (not each.decoding or each in admissions) and not each.leaving
-        ]
+        staying = (each for each in residents.running if not each.leaving and self._is_open(each))
+        prefilling = [each for each in staying if not each.decoding or each in admissions]
         # In a pipeline, a step without rows seems to end at once, so the tower's work would pile up before a stream.
-        viewing = self.sight.plan(prefilling, budget * bool(decoding) if paced else None)
+        for_tower = budget * bool(decoding) if paced else None
+        viewing = self.sight.plan(prefilling, 0 if hauling.sequences else for_tower)  # a haul has the tower's room
         looking = viewing.cost if viewing else 0
         budget = max(0, budget - paced * looking)
-        readers = [each for each in prefilling if each.readable and budget]
+        readers = [each for each in prefilling if each.readable and budget and not each.hauled]
+        readers, leg = hauling.plan(readers, paced, bool(decoding), bool(looking))
         _learn(decoding)
         verify = self.drafting.to_verify(decoding, budget // 2 if readers else self.limits.step_tokens)
-        chunks = _deal(readers, budget - verify * len(decoding))
+        chunks = deal(readers, budget - verify * len(decoding))
         before, tiers.copies, tiers.allowance = tiers.copies, [], self.limits.step_cells
         residents.move_prefixes()
         beside, tiers.copies = tiers.copies, []
-        if not (decoding or chunks or admissions or viewing or before or beside or tiers.files):
+        if not (decoding or chunks or leg or admissions or viewing or before or beside or tiers.files):
             return None
 
         counts, drafts = dict.fromkeys(decoding, 1) | chunks, dict.fromkeys(decoding if verify else (), verify)
@@ -211,24 +218,29 @@ class Scheduler:
         sampling = [sequence for sequence, row in zip(counts, rows, strict=True) if row.sample]
         draft = self.drafting.to_make(sampling)
         rows = [sequence.with_drafts(row, draft) for sequence, row in zip(counts, rows, strict=True)]
-        for sequence in counts:
+        for sequence in *counts, *(hauling.sequences if leg and leg.rows else ()):
             if sequence.matcher is None and (matcher := self._matcher_for(sequence)):
                 sequence.matcher = self._matchers[sequence.request.id] = matcher
-        read = sum(sequence.note_read(start) for sequence, start in owners)
+        read = sum(sequence.note_read(start) for sequence, start in owners) + (hauling.read_by(leg) if leg else 0)
         self._unmasked = [sequence for sequence in sampling if sequence.matcher]
         held = max(tiers.pages.reach, _reach(before + beside))
         for sequence in counts:
             residents.save_prompt(sequence)
             self._release_if_done(sequence)
+        for sequence in hauling.take_ended():
+            residents.save_prompt(sequence)
+            if not self._is_open(sequence):
+                residents.release(sequence)
         plan = StepPlan(
             self._steps, rows, list(admissions.values()), verify, draft, bool(self._unmasked), held, before, beside,
-            tiers.copies, tiers.files, viewing, len(chunks),
+            tiers.copies, tiers.files, viewing, len(chunks), leg,
         )  # fmt: skip
         tiers.copies, tiers.files = [], []
         tokens = sum(chunks.values(), verify * len(decoding)) if chunks else 0
         moved = sum(len(x.cells) for x in before + beside if isinstance(x, Store | Fetch))
         copying = moved > self.limits.step_cells // 8 or (bool(before) and tokens < self._pace.tokens // 2)
-        self._in_flight.append(_Flight(owners, bool(decoding), drafts, tokens, self._clock(), read, looking, copying))
+        flight = _Flight(owners, bool(decoding), drafts, tokens, self._clock(), read, looking, copying, leg)
+        self._in_flight.append(flight)
         self._steps, self._redrew = self._steps + 1, False
         return plan
 
@@ -342,17 +354,3 @@ def _reach(copies: list[Copy]) -> int:
     """Copies may name pages that have been freed since, and those must not go to experts yet."""
     pages = [each.page for each in copies if isinstance(each, Save | Restore)]
     return 1 + max(pages + [max(each.pages) for each in copies if isinstance(each, Store | Fetch)], default=-1)
-
-
-def _deal(prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """The oldest is sure of half the tokens, so that it cannot starve. The rest go to the shortest first."""
-    if not prefilling:
-        return {}
-    counts = dict.fromkeys(prefilling, 0)
-    counts[prefilling[0]] = min(prefilling[0].readable, -(-budget // 2))
-    budget -= counts[prefilling[0]]
-    for sequence in sorted(prefilling, key=lambda sequence: sequence.readable):
-        more = min(sequence.readable - counts[sequence], budget)
-        counts[sequence] += more
-        budget -= more
-    return {sequence: count for sequence, count in counts.items() if count}

@@ -38,6 +38,7 @@ class Sequence:
 
     slot: int = -1  # this and the rest mean something only while the sequence runs
     leaving: bool = False  # it is evicted once its rows in flight have ended
+    hauled: bool = False  # its latest row is in a haul, whose last leg has not been planned
     new_pages: list[int] = field(default_factory=list)  # those that no row has named yet
     length: int = 0  # of the slot, once the steps in flight have run
     save_points: list[int] = field(default_factory=list)  # rising lengths at which to take snapshots
@@ -58,7 +59,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.known - self.length <= 1
+        return self.known - self.length <= 1 and not self.hauled
 
     @property
     def late(self) -> bool:

@@ -10,7 +10,7 @@ from flashover.plan.depth import most_drafts
 from flashover.plan.types import FREE_DRAFTS, StepCosts
 from flashover.spec.vision import VisionConfig
 from flashover.wire.copies import Copy, FileOrder
-from flashover.wire.pictures import Picture, Viewing
+from flashover.wire.pictures import Paste, Picture, Viewing
 
 
 class Sampling(Struct, frozen=True):
@@ -67,6 +67,20 @@ class Row(Struct, frozen=True):
     distance: int = 0  # its new drafts repeat the tokens that stand this far back. With 0, the MTP layer makes them
 
 
+class Leg(Struct, frozen=True):
+    """Take a haul's tokens through the layers from `first` to before `stop`. The runner keeps them for the next leg.
+
+    A haul is a set of rows that neither sample nor score. Until its last leg has run, nothing else names their slots.
+    """
+
+    tokens: int
+    first: int
+    stop: int
+    last: bool
+    rows: list[Row] = []  # these and the pastes come with the first leg
+    pastes: list[Paste] = []
+
+
 class StepPlan(Struct, frozen=True, tag=True):
     """No slot has two rows. A step may have none, and only copy."""
 
@@ -83,6 +97,7 @@ class StepPlan(Struct, frozen=True, tag=True):
     files: list[FileOrder] = []  # begun when the step has ended
     viewing: Viewing | None = None  # done before the rows run
     reading: int = 0  # how many of the last rows have no drafts, whatever the others have
+    leg: Leg | None = None  # run before the rows, which then only decode
 
     @property
     def round(self) -> list[Row]:
@@ -143,6 +158,8 @@ class Limits(Struct, frozen=True):
     token_operations: float = 1.0  # that the first stage's ranks each do for a token of a prompt
     costs: StepCosts = FREE_DRAFTS
     only_lookups: bool = False  # as in a `Capacity`
+    layers: int = 1  # of the whole model
+    rows_in_files: bool = False  # some of the PLE table's
 
     @property
     def depth(self) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from flashover.kernels.batch import Batch
 from flashover.kernels.kernel_set import Route, Sample
 from flashover.kernels.operands import Routing, SamplingState, Sequences
+from flashover.model.stage import EVERY_LAYER
 from flashover.plan.speed import TOKENS_A_ROUND
 from flashover.runner.lanes import Lanes
 from flashover.spec.config import ExpertsConfig
@@ -106,14 +107,14 @@ class Imposer:
         copied = self._history[slots, (positions + 1 - self._prompt_lengths[slots]).clamp_(min=0)]
         return torch.where(self._history[:, 0][slots] == _COPY, copied, drawn)
 
-    def _advance_as_imposed(self, streams: Tensor, batch: Batch) -> Tensor:
+    def _advance_as_imposed(self, streams: Tensor, batch: Batch, which: slice = EVERY_LAYER) -> Tensor:
         places = self._places(batch)
         if batch.verifying:
             accepted = self._accepted[self._texts(batch.slots), self._places(batch, batch.before)]
             self._chosen = self._table[(batch.before > accepted).int(), places].int()
         else:
             self._chosen = self._table[0, places].int()
-        return self._advance(streams, batch)
+        return self._advance(streams, batch, which)
 
     def _route(
         self, route: Route, layer: int, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype

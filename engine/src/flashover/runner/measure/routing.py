@@ -21,10 +21,14 @@ class Tally:
         self._decode_reads = torch.zeros_like(self._tokens)  # decode steps that read each expert
         self._steps = self._decode_steps = self._fullest = 0
 
+    def add_tokens(self) -> None:
+        """Count those of the latest pass through the layers, or through some of them."""
+        self._tokens += self._stage.expert_counts
+
     def add_step(self, decoding: bool, tokens: int) -> None:
         """Decode steps count only at their fullest, since a batch's first and last ones read fewer experts."""
         self._steps += 1
-        self._tokens += self._stage.expert_counts
+        self.add_tokens()
         if decoding and tokens > self._fullest:
             self._fullest, self._decode_steps = tokens, 0
             self._decode_reads.zero_()

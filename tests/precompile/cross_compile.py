@@ -26,7 +26,7 @@ from flashover.precompile import warmup
 from flashover.precompile.stand_ins import META
 from flashover.precompile.targets import compiling_kernels
 from flashover.spec.settings import Settings
-from flashover.wire.steps import Row
+from flashover.wire.steps import Leg, Row
 from tests import store
 
 LAYERS = {"num_hidden_layers": 4, "ple_layer_ids": [1, 2]}
@@ -114,6 +114,11 @@ def surprise(architecture, folder, dtype, formats, drafts, savings=""):
         longest = limits.page_size * int((limits.max_model_len // limits.page_size) ** rng.random())
         lanes.prefill.run(rows, streams_of(lanes, 0), longest)
         lanes.stage.logits(streams_of(lanes, 100)[rng.randrange(36) :][: min(tokens, 64)])  # as in scoring a prompt
+    for tokens in 40, 300, 3000:
+        layers = len(lanes.stage.layers)
+        for first in range(layers):
+            rows = [Row(0, tokens, sample=False)] * (first == 0)
+            lanes.prefill.run_leg(Leg(tokens, first, first + 1, first + 1 == layers, rows))
     for size, own in depths(4, limits.step_tokens, int(drafts)).items():  # drafts beside a prompt
         for depth in own[1:]:
             rows = [*(Row(slot, 1 + depth) for slot in range(min(size, 3))), Row(3, rng.randrange(1, 999))]

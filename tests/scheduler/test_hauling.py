@@ -137,3 +137,20 @@ def test_an_eviction_waits_for_the_last_leg(snapshots):
         rig.step()
     assert any(plan.leg and not plan.rows for plan in rig.plans)
     assert [rig.drain().answer(each) for each in (stream, long)] == [alone(stream), alone(long)]
+
+
+def test_a_grammar_is_started_with_the_haul_and_its_masks_may_be_late():
+    stream, long = request(0, 3, 30, grammar=b"stream"), request(1, 40, 5, grammar=b"long")
+    rig = under_way(stream, long, drafts=2, lag=lambda seen: 0.02 * (seen % 3 == 2))
+    assert b"long" in rig.spies
+    assert [rig.drain().answer(each) for each in (stream, long)] == [alone(stream), alone(long)]
+    assert any(masks.late for masks in rig.masks)
+
+
+def test_hauls_end_once_decoding_has_become_slow():
+    costs = [card()]
+    rig = streaming(lambda plan: costs[-1](plan)).add(request(1, 100_000, 1))
+    while not rig.plans[-1].leg:
+        rig.step()
+    costs.append(card(decode=0.03))
+    assert 0 < sum(bool(plan.leg and plan.leg.rows) for plan in rig.drain().plans) <= 5

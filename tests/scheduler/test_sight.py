@@ -138,3 +138,29 @@ def test_the_largest_images_leave_a_stream_its_pace(withheld):
         rig.step()
     assert max(later - earlier for earlier, later in zip(rig.times[0], rig.times[0][1:], strict=False)) < 0.125
     assert rig.updates[1] and bool(rig.updates[2]) != withheld
+
+
+def hauling(second):
+    """A stream, and the first leg of a haul for this request."""
+    rig = Sighted(8, pages=99, max_model_len=99, step_tokens=12, layers=6)
+    fix_pace(rig.scheduler, 256, haul_tokens=12, short=2)
+    rig.add(request(0, 3, 90)).step()
+    rig.add(second)
+    while not rig.plans[-1].leg:
+        rig.step()
+    return rig
+
+
+def test_the_tower_waits_for_the_end_of_a_haul_and_no_longer():
+    rig = hauling(request(1, 60, 1))
+    first = len(rig.plans)
+    rig.add(showing(2, [(2, 2, 1)], 1)).drain()
+    end = next(plan.step for plan in rig.plans[first:] if plan.leg and plan.leg.last)
+    assert next(plan.step for plan in rig.plans if plan.viewing and plan.viewing.looks) == end + 1
+
+
+def test_a_request_that_left_during_its_haul_is_asked_for_no_pixels():
+    rig = hauling(request(1, 60, 1, pictures=[Picture(b"far", 2, 2, [30])]))
+    rig.scheduler.remove(1)
+    rig.withheld, rig.wanted = True, []
+    assert not rig.drain().wanted

@@ -67,7 +67,8 @@ class Reconciler:
             if not resource or deleting(resource):
                 del self._memories[key]
                 return None
-            decision = await asyncio.to_thread(decide, self._observe(key, resource, memory), self._values)
+            seen = self._observe(key, resource, memory)
+            decision = await asyncio.to_thread(decide, seen, self._values)
             # A status names only records that exist, and no pod is made or ended before the status says why.
             for record in (each for each in decision.wanted if each["kind"] == "ControllerRevision"):
                 await self._keep(record)
@@ -80,7 +81,10 @@ class Reconciler:
                 await self._send(self._api.merge(found, patch))
         for child in decision.unwanted:
             await self._delete(child)
+        pods = seen.own("Pod")
         for child in decision.wanted:
+            if child["kind"] == "Pod" and name_of(child) in pods and not self._store.find(child):
+                continue  # it has gone since the decision, and a new one in its place would hide that from the next
             try:
                 if _needs_link(child) and not self._store.find(child):
                     await self._make_link(resource)

@@ -112,8 +112,8 @@ class Leader:
 
         survey = node.first_survey(start, self._step)
         node.link = LeaderLink(nodes, self._secret, cluster.terms(checkpoint, settings, nodes, survey.rank_device.gpu))
-        log.info("Waiting for the other nodes at %s:%d.", nodes.master_addr, nodes.master_port)
         self.status.begin("Waiting for the other nodes")
+        log.info("Waiting for the other nodes at %s:%d.", nodes.master_addr, nodes.master_port)
         self._cards[0] = len(survey.cards)
         while len(self._cards) < nodes.nnodes:
             self._step()

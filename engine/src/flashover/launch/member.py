@@ -65,8 +65,8 @@ class Member:
         terms = cluster.terms(checkpoint, settings, nodes, survey.rank_device.gpu)
         join = Join(number, terms, [card.total for card in survey.cards])
         node.link = link = MemberLink(nodes, self._secret, join)
-        log.info("Waiting for the other nodes at %s:%d.", nodes.master_addr, nodes.master_port)
         self._status.begin("Waiting for the other nodes")
+        log.info("Waiting for the other nodes at %s:%d.", nodes.master_addr, nodes.master_port)
         while not self._ranks:
             self._step()
         self._status.begin("Starting the runners")

@@ -4,11 +4,10 @@ import base64
 import json
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -16,6 +15,7 @@ import httpx
 from tests.cluster.access import CARD, CONTROL, KIND_LABEL, OPERATOR, PRETEND, Access, is_ready, until
 from tests.cluster.kubelet import PROVISIONER, Kubelet
 from tests.cluster.network import Network
+from tests.launch.running import free_port
 from tools import cluster_programs
 
 _AUDIT = {
@@ -28,11 +28,6 @@ _CONTROLLERS = (
     "deployment,replicaset,garbagecollector,namespace,serviceaccount,root-ca-cert-publisher,disruption,endpointslice,"
     "nodelifecycle,podgc,persistentvolume-binder,pvc-protection,pv-protection,resourcequota,clusterrole-aggregation"
 )
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class Local:
@@ -105,7 +100,7 @@ class Local:
 
     def _start_control_plane(self):
         folder, token = self._folder, secrets.token_hex(16)
-        client, peer, port = free_ports(3)
+        client, peer, port = (free_port() for _ in range(3))
         key, certificate, kubeconfig = folder / "server.key", folder / "server.crt", folder / "kubeconfig"
         request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=test"]
         extensions = ["-addext", f"subjectAltName=IP:{self.host}", "-addext", "keyUsage=digitalSignature,keyCertSign"]

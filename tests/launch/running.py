@@ -27,7 +27,12 @@ def eventually(condition, seconds=120):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    """Return a port that the system gives to nobody else for a minute, though a server that names it can listen there.
+
+    The end of a connection that closes first stays behind in TIME_WAIT, and that holds the port.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
         return probe.getsockname()[1]
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import httpx
 
 from flashover_operator.api.names import ROLE, deleting, dig, label, name_of
-from tests.cluster.access import PRETEND, path
+from tests.cluster.access import PRETEND, is_ready, path
 from tools.setup_env import ROOT
 
 PROVISIONER = "example.com/local"
@@ -48,9 +48,10 @@ class Kubelet:
     def __init__(self, access, network, folder, api_port):
         self.access, self.network, self.folder, self.api_port = access, network, folder, api_port
         self.pods, self.down, self.stopping = {}, set(), threading.Event()
-        self._nodes = {}
+        self._nodes, self._unready = {}, set()
         for work in (
             self._renew,
+            self._confirm,
             lambda: self._watch("pods", self._pod),
             lambda: self._watch("persistentvolumeclaims", self._claim),
         ):
@@ -80,14 +81,18 @@ class Kubelet:
 
     def blink(self, node, seconds):
         """As when a kubelet restarts: the node is not ready for a moment, and its containers run on."""
+        self._unready.add(node)
         self._tell(node, "False")
         time.sleep(seconds)
         self._tell(node, "True")
-        threading.Timer(1.5, self._confirm, [node]).start()  # after the node's controller has seen it
+        self._unready.discard(node)
 
-    def _confirm(self, node):
-        for pod in [each for each in list(self.pods.values()) if each.node == node]:
-            pod.confirm()
+    def _confirm(self):
+        """The node's controller marks the pods of an unready node, and may get to them long after it has returned."""
+        for pod in list(self.pods.values()):
+            if pod.node not in self.down | self._unready:
+                pod.confirm()
+        self.stopping.wait(1)
 
     def _tell(self, node, status):
         ready = {"type": "Ready", "status": status, "lastHeartbeatTime": now(), "lastTransitionTime": now()}
@@ -163,9 +168,11 @@ class Pod(threading.Thread):
             threading.Event(),
             None,
         )  # stirred: killed or ending
+        self._reporting = threading.RLock()  # or a confirmation could undo the report of an end
         self.hear(found, False)
 
     def hear(self, found, gone):
+        self._shown_ready = is_ready(found)
         if gone or deleting(found):
             self._ending.set()
             self._stirred.set()
@@ -192,9 +199,11 @@ class Pod(threading.Thread):
         self._persistently(lambda: self._access.delete("pods", self._namespace, self._name, **options))
 
     def confirm(self):
-        """As a kubelet does when it returns, since the node's controller has marked its pods as not ready."""
-        if self._last and not self._killed.is_set():
-            self._report(*self._last)
+        """As a kubelet does, say again that the pod is ready if someone else has said that it is not."""
+        if self._last and not self._shown_ready and not self._stirred.is_set():
+            with self._reporting:
+                if self._last:
+                    self._report(*self._last)
 
     def _persistently(self, call):
         """Outlast an API server that is away."""
@@ -410,10 +419,9 @@ class Pod(threading.Thread):
             "conditions": [{"type": "Ready", "status": str(ready), "lastTransitionTime": now()}],
             "containerStatuses": [container | {"restartCount": self._restarts, "state": state} | more],
         } | ({"podIP": self._address, "podIPs": [{"ip": self._address}]} if self._address else {})
-        body, self._last = (
-            json.dumps({"metadata": {"uid": self._uid}, "status": status}),
-            ready and (phase, state, ready),
-        )
+        body = json.dumps({"metadata": {"uid": self._uid}, "status": status})
         address = path("pods", self._namespace, f"{self._name}/status")
         headers = {"Content-Type": "application/strategic-merge-patch+json"}
-        self._persistently(lambda: self._access.http.patch(address, content=body, headers=headers))
+        with self._reporting:
+            self._last, self._shown_ready = ready and (phase, state, ready), ready
+            self._persistently(lambda: self._access.http.patch(address, content=body, headers=headers))

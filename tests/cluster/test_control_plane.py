@@ -149,7 +149,7 @@ def test_the_address_leads_to_the_routers_while_they_are_ready(backend, access, 
     until(lambda: behind() == "engine", "the Service to select the engines")
     model.edit(replicas=1)
     until(lambda: not model.children("statefulsets") and len(model.children("services")) == 1, "the routers to go")
-    assert uids(model.pods()) < uids(engines)
+    assert until(lambda: (left := uids(model.pods())) != uids(engines) and left, "one replica to go") < uids(engines)
 
 
 def test_weights_come_from_s3(backend, access, namespace, tmp_path):

@@ -197,7 +197,8 @@ def test_a_rollout_needs_no_spare_card_and_no_network(model, hub, url):
     models = httpx.get(f"{url()}/v1/models", headers=HEADERS, trust_env=False, timeout=60).json()
     assert models["data"][0]["max_model_len"] == 2048
     assert_answers(url())
-    assert hub.paths == [] and len(model.children("controllerrevisions", "revision")) == 1
+    until(lambda: len(model.children("controllerrevisions", "revision")) == 1, "the old revision to go")
+    assert hub.paths == []
 
 
 def test_an_upgrade_changes_the_crd_and_restarts_no_model(access, model, url, tmp_path):

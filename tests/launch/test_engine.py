@@ -98,7 +98,7 @@ def test_a_bad_request_is_refused_at_the_call(engine):
 @pytest.mark.slow
 def test_a_child_s_death_reaches_open_and_later_requests():
     with Engine(max_model_len=4096, **SMALL) as engine:
-        stream = engine.stream("a", greedy(4000))
+        stream = engine.stream(["a"] * 64, greedy(4000))  # one answer alone takes only seconds
         next(stream)
         children = engine._leader._node.children
         children["scheduler"].send_signal(signal.SIGHUP)

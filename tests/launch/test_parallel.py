@@ -183,10 +183,11 @@ SPIN = "any(False for _ in itertools.count())"
     ids=["a sum spins", "a hop spins", "a sum is wrong", "a kernel spins"],
 )
 def test_a_link_that_does_not_work_stops_the_start(device, layout, fault, complaint, in_children):
+    limit = 3 if "did not end" in complaint else 120  # a sum that is only wrong must be given the time to end
     code = f"""
         import itertools, torch
         from flashover.comm.world import Group, Pipe
-        sys.modules["flashover.comm.first_contact"].LIMIT = 3
+        sys.modules["flashover.comm.first_contact"].LIMIT = {limit}
         {fault}
     """
     in_children(code, "runner1")

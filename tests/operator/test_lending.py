@@ -121,7 +121,7 @@ def test_a_lender_that_is_lost_leaves_the_rest_to_the_origin(hub, first):
 def test_the_files_are_refused_to_whoever_lacks_the_secret(hub, first):
     own, other = proofs(first).authorization, proofs(first, "another resource's").authorization
     (first / "link").symlink_to(first.parent / "secret")
-    with lent(first) as port, httpx.Client(base_url=f"http://{HOST}:{port}", trust_env=False) as client:
+    with lent(first) as port, httpx.Client(base_url=f"http://{HOST}:{port}", trust_env=False, timeout=120) as client:
 
         def status(path, authorization):
             return client.get(path, headers={"Authorization": authorization}).status_code

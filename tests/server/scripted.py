@@ -15,6 +15,7 @@ from flashover.frontend.frontend import Frontend
 from flashover.frontend.grammar_pool import Grammars
 from flashover.frontend.template import ChatTemplate
 from flashover.frontend.tokenizer import Tokenizer
+from flashover.launch.serve import KEEP_ALIVE
 from flashover.wire.grammars import Vocabulary
 from flashover.wire.pictures import Pixels
 from flashover.wire.requests import Load, Submit, Update, Updates
@@ -104,7 +105,8 @@ class Script:
 @contextmanager
 def listening(api):
     """Yield the address of the routes, on a free port of the loopback interface."""
-    server = uvicorn.Server(uvicorn.Config(api.app, log_config=None, access_log=False, timeout_graceful_shutdown=5))
+    times = {"timeout_keep_alive": KEEP_ALIVE, "timeout_graceful_shutdown": 5}
+    server = uvicorn.Server(uvicorn.Config(api.app, log_config=None, access_log=False, **times))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -3,7 +3,8 @@
 import socket
 import ssl
 import subprocess
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -12,9 +13,9 @@ from fastapi.testclient import TestClient
 from flashover.frontend import request_limits
 from flashover.launch import serve
 from flashover.server.app import Api
+from flashover.server.connection import Connection
 from flashover.server.hosts import guard_hosts
 from flashover.spec.settings import ServerSettings
-from tests.launch.running import eventually
 
 LIVE = b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
@@ -54,30 +55,51 @@ def test_where_names_are_checked(api, address, settings, answered):
     assert [name for name in names if client.get("/live", headers={"Host": name}).is_success] == [names[0], *answered]
 
 
-@pytest.mark.parametrize("sent", [b"", LIVE[:20], LIVE + LIVE[:20]])
-def test_a_connection_that_never_finishes_a_request_s_head_is_closed(api, monkeypatch, sent):
-    monkeypatch.setattr(request_limits, "HEAD_SECONDS", 0.5)
-    monkeypatch.setattr(serve, "KEEP_ALIVE", 0.5)
-    with serving(api) as address, socket.create_connection(address, timeout=20) as connection:
-        connection.sendall(sent)
-        if sent.startswith(LIVE):
-            assert connection.recv(12) == b"HTTP/1.1 200"
-            connection.sendall(b"x")
+def wait_until_closed(connection):
+    """The close comes as a reset if bytes reached the server after it."""
+    with suppress(ConnectionError):
         while connection.recv(4096):
             pass
 
 
-def test_a_slow_answer_outlasts_the_time_for_a_head(api, script, monkeypatch):
+@pytest.mark.parametrize("sent", [b"", LIVE[:20]])
+def test_a_connection_that_never_finishes_a_request_s_head_is_closed(api, monkeypatch, sent):
     monkeypatch.setattr(request_limits, "HEAD_SECONDS", 0.5)
+    with serving(api) as address, socket.create_connection(address, timeout=20) as connection:
+        connection.sendall(sent)
+        wait_until_closed(connection)
+
+
+def test_a_connection_that_never_finishes_its_second_head_is_closed(api, monkeypatch):
+    monkeypatch.setattr(serve, "KEEP_ALIVE", 0.5)
+    with serving(api) as address, socket.create_connection(address, timeout=20) as connection:
+        connection.sendall(LIVE + LIVE[:20])
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        connection.sendall(b"x")
+        wait_until_closed(connection)
+
+
+def test_a_slow_answer_outlasts_the_time_for_a_head(api, script, monkeypatch):
+    expired, expire = threading.Event(), Connection._close_if_idle
+
+    def expire_after_the_head(self):
+        """On a busy machine, the head itself may take longer than this test allows for one."""
+        if script.request is None:
+            self.loop.call_later(0.01, expire_after_the_head, self)
+        else:
+            expire(self)
+            expired.set()
+
+    monkeypatch.setattr(request_limits, "HEAD_SECONDS", 0.1)
+    monkeypatch.setattr(Connection, "_close_if_idle", expire_after_the_head)
     script.held, script.text = True, "Late."
     body = {"prompt": "a", "stream": True}
     with (
         serving(api) as address,
         httpx.stream("POST", f"http://127.0.0.1:{address[1]}/v1/completions", json=body, timeout=120) as response,
-        socket.create_connection(address, timeout=20) as later,
     ):
-        assert later.recv(1) == b""
-        script.answer(eventually(lambda: script.request))
+        assert expired.wait(120)
+        script.answer(script.request)
         assert response.read().endswith(b"[DONE]\n\n")
 
 
@@ -88,8 +110,8 @@ def test_other_sites_are_let_in_only_if_they_are_named():
     def let_in(port, origin):
         url = f"http://127.0.0.1:{port}/v1/chat/completions"
         replies = (
-            httpx.options(url, headers=asking | {"Origin": origin}, verify=False),
-            httpx.post(url, headers={"Origin": origin}, verify=False),
+            httpx.options(url, headers=asking | {"Origin": origin}, timeout=120, verify=False),
+            httpx.post(url, headers={"Origin": origin}, timeout=120, verify=False),
         )
         assert replies[1].status_code == 401
         return [reply.headers.get("access-control-allow-origin") == origin for reply in replies]
@@ -103,7 +125,7 @@ def test_other_sites_are_let_in_only_if_they_are_named():
 def test_a_root_path_may_be_passed_on_or_taken_off_and_the_key_guards_both():
     with (
         serving(Api(["toy"], ["key"]), root_path="llm/") as (_, port),
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, verify=False) as http,
     ):
         paths = "/live", "/llm/live", "/llm/status", "/llmlive", "/llm/llm/live"
         assert [http.get(path).status_code for path in paths] == [200, 200, 401, 401, 401]
@@ -118,10 +140,10 @@ def test_https_with_a_client_s_certificate(api, tmp_path):
     files = {"ssl_certfile": certificate, "ssl_keyfile": key, "ssl_ca_certs": certificate}
     trusting = ssl.create_default_context(cafile=certificate)
     with serving(api, **files) as (_, port):
-        assert httpx.get(f"https://127.0.0.1:{port}/live", verify=trusting).status_code == 200
+        assert httpx.get(f"https://127.0.0.1:{port}/live", timeout=120, verify=trusting).status_code == 200
     with serving(api, **files, ssl_cert_reqs=2) as (_, port):
         for scheme in "http", "https":
             with pytest.raises(httpx.TransportError):
-                httpx.get(f"{scheme}://127.0.0.1:{port}/live", verify=trusting)
+                httpx.get(f"{scheme}://127.0.0.1:{port}/live", timeout=120, verify=trusting)
         trusting.load_cert_chain(certificate, key)
-        assert httpx.get(f"https://127.0.0.1:{port}/live", verify=trusting).status_code == 200
+        assert httpx.get(f"https://127.0.0.1:{port}/live", timeout=120, verify=trusting).status_code == 200

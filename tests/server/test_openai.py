@@ -37,8 +37,8 @@ def test_models(server):
 
 
 def test_the_key_guards_all_but_the_probes(server):
-    statuses = [httpx.get(server.url + path).status_code for path in ("/health", "/metrics", "/v1/models", "/other")]
-    assert statuses == [200, 200, 401, 401]
+    paths = "/health", "/metrics", "/v1/models", "/other"
+    assert [httpx.get(server.url + path, timeout=120).status_code for path in paths] == [200, 200, 401, 401]
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
 

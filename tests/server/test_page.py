@@ -116,6 +116,12 @@ def f():
     return "<b>"
 ```
 """
+# The label soon changes back, so a look from outside the page could miss it.
+NOTE_NEXT_LABEL = """button => {
+    window.nextLabel = new Promise(note => {
+        new MutationObserver(() => note(button.textContent)).observe(button, { childList: true });
+    });
+}"""
 
 
 def hold(page, script, text):
@@ -141,8 +147,10 @@ def test_markdown_is_shown_and_code_copied_but_nothing_runs_or_loads(page, url, 
     assert links == ["https://example.com/a", "http://127.0.0.1:9/c.png"]
     assert page.locator(".answer :is(img, style, iframe, b)").count() == 0
     page.evaluate("board.writeText('')")
-    page.get_by_role("button", name="Copy").click()
-    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    copier = page.get_by_role("button", name="Copy")
+    copier.evaluate(NOTE_NEXT_LABEL)
+    copier.click()
+    assert page.evaluate("nextLabel") == "Copied"
     assert page.evaluate("board.readText()") == 'def f():\n    return "<b>"'
     ask(page, "More")
     eventually(lambda: "More" in script.prompt)

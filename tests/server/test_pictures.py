@@ -236,6 +236,7 @@ def test_pixels_that_were_forgotten_are_decoded_again_when_they_are_wanted(http,
 
 def test_a_decoder_that_stalls_or_dies_holds_up_nothing(http, seeing, decoders):
     chat(http, user(image_part("olive")))
+    eventually(lambda: not decoders._coming)  # an earlier test's files may yet start another process
     stalled = list(decoders._processes)
     for process in stalled:
         os.kill(process.pid, signal.SIGSTOP)

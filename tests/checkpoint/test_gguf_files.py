@@ -152,6 +152,25 @@ def test_only_that_quant_is_downloaded_and_it_then_opens_without_the_hub(write, 
     assert "Unset HF_HUB_OFFLINE" in refusal(f"{NAME}:Q8_0")
 
 
+def test_a_model_far_down_a_repository_opens_whole_from_its_download(write, tmp_path, monkeypatch):
+    write("published/gguf/small/Q4_0/model-Q4_0.gguf", mtp=False)
+    write("published/gguf/small/mtp-model-Q8_0.gguf", mtp=True)
+    with mock_hub.serving(tmp_path / "published") as hub:
+        mock_hub.use(hub, tmp_path / "cache", monkeypatch)
+        remote, fetched = (open_checkpoint(f"{NAME}:Q4_0", download=download) for download in (False, True))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    offline, by_folder = open_checkpoint(f"{NAME}:Q4_0"), open_checkpoint(str(fetched.folder))  # as a pod names it
+    assert remote.has_mtp and remote.census == fetched.census == offline.census == by_folder.census
+
+
+def test_files_far_down_do_not_disturb_a_model_that_is_near(write, tmp_path):
+    write("model-Q4_0.gguf", mtp=False)
+    write("others/tuned/model-Q8_0.gguf", mtp=False)
+    write("others/tuned/mtp-model-Q8_0.gguf", mtp=True)
+    near, far = open_checkpoint(str(tmp_path)), open_checkpoint(f"{tmp_path}:Q8_0")
+    assert (near.location, near.has_mtp, far.has_mtp) == (str(tmp_path / "model-Q4_0.gguf"), False, True)
+
+
 def test_a_truncated_file_and_a_missing_or_renamed_part(write):
     first = write(split_max_tensors=50)
     second, last = sorted(first.parent.iterdir())[1], max(first.parent.iterdir())
@@ -201,7 +220,7 @@ class InMemory:
     def __init__(self, data):
         self.data = data
 
-    def paths(self):
+    def paths(self, depth=0):
         return ["model.gguf"]
 
     names = paths

@@ -21,8 +21,8 @@ class Files(Protocol):
     def names(self) -> list[str]:
         """Return the names at the top level."""
 
-    def paths(self) -> list[str]:
-        """Return the files at the top level, and at least those one folder down."""
+    def paths(self, depth: int) -> list[str]:
+        """Return the files at the top level, and at least those up to so many folders down."""
 
     def size(self, name: str) -> int | None:
         """Return a file's size in bytes, or None when there is no such file."""
@@ -40,8 +40,9 @@ class Folder:
         except OSError as error:
             raise unreadable(self.path, error) from None
 
-    def paths(self) -> list[str]:
-        return [*self.names(), *sorted(glob.glob("*/*", root_dir=self.path))]
+    def paths(self, depth: int) -> list[str]:
+        below = (glob.glob("*/" * down + "*", root_dir=self.path) for down in range(1, depth + 1))
+        return [*self.names(), *sorted(path for level in below for path in level)]
 
     def size(self, name: str) -> int | None:
         path = self.path / name

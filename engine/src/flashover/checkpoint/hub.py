@@ -49,7 +49,7 @@ class Repository:
     def names(self) -> list[str]:
         return sorted(name for name in self._sizes if "/" not in name)
 
-    def paths(self) -> list[str]:
+    def paths(self, depth: int) -> list[str]:
         return sorted(self._sizes)
 
     def size(self, name: str) -> int | None:

@@ -40,8 +40,8 @@ class Borrowed:
     def names(self) -> list[str]:
         return self._outside.names() if self._outside else sorted(name for name in self._sizes if "/" not in name)
 
-    def paths(self) -> list[str]:
-        return self._outside.paths() if self._outside else sorted(self._sizes)
+    def paths(self, depth: int) -> list[str]:
+        return self._outside.paths(depth) if self._outside else sorted(self._sizes)
 
     def size(self, name: str) -> int | None:
         return self._outside.size(name) if self._outside else self._sizes.get(name)

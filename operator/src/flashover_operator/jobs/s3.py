@@ -48,7 +48,7 @@ class Bucket:
     def names(self) -> list[str]:
         return sorted(name for name in self._objects if "/" not in name)
 
-    def paths(self) -> list[str]:
+    def paths(self, depth: int) -> list[str]:
         return sorted(self._objects)
 
     def size(self, name: str) -> int | None:

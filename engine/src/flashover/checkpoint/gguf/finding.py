@@ -17,6 +17,7 @@ SUFFIX = ".gguf"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d|TQ\d|B?F\d\d|MXFP\d|NVFP\d)\w*)$", re.IGNORECASE)
 _SIDE_FILE = re.compile(r"^(mtp|eagle3|dflash)-|mmproj|imatrix", re.IGNORECASE)
+_DEPTHS = 1, 3  # in folders. The second is searched only if the first has no such model
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,13 @@ def choose_model(files: Files, wanted: str = "") -> str | None:
         return first_part(wanted)
     if not wanted and any(name.endswith((".safetensors", ".safetensors.index.json")) for name in files.names()):
         return None
-    models = [path for path in _first_parts(files) if not _SIDE_FILE.search(PurePosixPath(path).name)]
+    tag = re.compile(rf"(^|[-./]){re.escape(wanted)}[.-]", re.IGNORECASE)
+    for depth in _DEPTHS:
+        models = [path for path in _first_parts(files, depth) if not _SIDE_FILE.search(PurePosixPath(path).name)]
+        if found := [path for path in models if not wanted or tag.search(path)]:
+            break
     if not models and not wanted:
         return None
-    tag = re.compile(rf"(^|[-./]){re.escape(wanted)}[.-]", re.IGNORECASE)
-    found = [path for path in models if not wanted or tag.search(path)]
     found = [path for path in found if _quant(path).lower() == wanted.lower()] or found
     if len(found) == 1:
         return found[0]
@@ -66,7 +69,9 @@ def side_files(files: Files, model: str, start: str) -> list[str]:
         far = PurePosixPath(path).parent != PurePosixPath(model).parent
         return far, _quant(path) != _quant(model), _quant(path).upper() != "Q8_0", files.size(path) or 0
 
-    return sorted((path for path in _first_parts(files) if re.match(start, PurePosixPath(path).name.lower())), key=rank)
+    paths = map(PurePosixPath, _first_parts(files, max(1, model.count("/"))))
+    near = (path for path in paths if len(path.parts) <= 2 or path.parent in PurePosixPath(model).parents)
+    return sorted((str(path) for path in near if re.match(start, path.name.lower())), key=rank)
 
 
 def read_model(files: Files, first: str, architecture: str = ARCHITECTURE) -> Gguf:
@@ -119,8 +124,8 @@ def _part(match: re.Match[str], number: int) -> str:
     return f"{match[1]}-{number:05}-of-{match[3]}{match[4]}"
 
 
-def _first_parts(files: Files) -> list[str]:
-    paths = (path for path in files.paths() if path.lower().endswith(SUFFIX))
+def _first_parts(files: Files, depth: int) -> list[str]:
+    paths = (path for path in files.paths(depth) if path.lower().endswith(SUFFIX))
     return sorted({first_part(path) for path in paths if not PurePosixPath(path).name.startswith(".")})
 
 

@@ -1,6 +1,14 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from flashover.cli import app
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def plan(*arguments):
@@ -35,3 +43,21 @@ def test_a_model_that_does_not_fit_says_what_would():
     run = plan("synthetic:nvfp4", "--gpus", "2xv100-32gb", "--expert-device-memory", "40Gi")
     assert run.returncode == 1
     assert "It would fit with no --expert-device-memory, or with 1 more v100-32gb." in run.stderr
+
+
+def test_the_manual_shows_what_plan_prints():
+    shown = re.findall(r"^\$ flashover plan (.+)\n((?:.*\n)*?)```", (DOCS / "planning.md").read_text(), re.M)
+    assert len(shown) >= 2
+    for command, text in shown:
+        assert CliRunner().invoke(app, ["plan", *command.split()]).stdout == text
+
+
+def test_the_manual_has_the_contexts_that_8_bits_give():
+    weights, keys = ["--dense-dtype", "int8"], ["--kv-cache-dtype", "int8"]
+    for row, flags in ("Neither", []), ("8-bit dense weights", weights), ("8-bit keys", keys), ("Both", weights + keys):
+        commands = (
+            ["plan", "synthetic:nvfp4", "--gpus", cards, "--expert-device-memory", "64Gi", "--json", *flags]
+            for cards in ("1xh100", "4xv100-32gb")
+        )
+        one, four = (json.loads(CliRunner().invoke(app, each).stdout)["context_tokens"] for each in commands)
+        assert f"| {row} | {one:,} | {four:,} |" in (DOCS / "precision.md").read_text()

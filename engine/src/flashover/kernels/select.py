@@ -14,11 +14,11 @@ def kernels_for(
     """With `cache`, all that this process compiles from now on is kept there."""
     if device.type == "cpu":
         return Kernels()
-    from flashover.kernels.gpu.cache import keep_triton_in  # Triton is not installed beside a CPU build of torch
+    from flashover.kernels.card_sets import card_kernels  # Triton is not installed beside a CPU build of torch
+    from flashover.kernels.cuda.program import Launch
+    from flashover.kernels.gpu.cache import keep_triton_in
     from flashover.kernels.gpu.card import Card
-    from flashover.kernels.gpu.kernel_set import check_geometry, triton_kernels
-    from flashover.kernels.hopper.kernel_set import hopper_kernels, takes_hopper_kernels
-    from flashover.kernels.v100.kernel_set import takes_v100_kernels, v100_kernels
+    from flashover.kernels.gpu.kernel_set import check_geometry
 
     check_geometry(census)
     card = Card.of(device)
@@ -27,9 +27,10 @@ def kernels_for(
     # Otherwise cuBLAS may add the parts of a split product in 16 bits, which rounds them and in float16 can overflow.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    v100 = takes_v100_kernels(card, settings)
-    if not (v100 or takes_hopper_kernels(card, settings)):
-        return triton_kernels(card, settings)
-    from flashover.kernels.cuda.nvrtc import Compiler, Launcher  # ROCm has no cuda-bindings
 
-    return (v100_kernels if v100 else hopper_kernels)(card, Launcher(Compiler(card.sm, cache), early=not v100))
+    def launcher(early: bool) -> Launch:
+        from flashover.kernels.cuda.nvrtc import Compiler, Launcher  # ROCm has no cuda-bindings
+
+        return Launcher(Compiler(card.sm, cache), early=early)
+
+    return card_kernels(card, settings, launcher)

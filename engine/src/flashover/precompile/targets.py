@@ -8,13 +8,13 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
+from flashover.kernels.card_sets import card_kernels
 from flashover.kernels.compile_cache import CompileCache
+from flashover.kernels.cuda.program import Launch
 from flashover.kernels.gpu.cache import keep_triton_in
 from flashover.kernels.gpu.card import Card
-from flashover.kernels.gpu.kernel_set import check_geometry, triton_kernels
-from flashover.kernels.hopper.kernel_set import hopper_kernels, takes_hopper_kernels
+from flashover.kernels.gpu.kernel_set import check_geometry
 from flashover.kernels.kernel_set import Kernels
-from flashover.kernels.v100.kernel_set import takes_v100_kernels, v100_kernels
 from flashover.spec.cards import why_too_old
 from flashover.spec.census import Census
 from flashover.spec.errors import SettingsError
@@ -68,13 +68,14 @@ def compiling_kernels(
     keep_triton_in(cache)
     wave = 64 if name.startswith("gfx9") else 32  # threads that run together
     triton.runtime.driver.set_active(_Absent(GPUTarget(*(("cuda", card.sm) if card.sm else ("hip", name)), wave)))
-    v100 = takes_v100_kernels(card, settings)
-    if not (v100 or takes_hopper_kernels(card, settings)):
-        return triton_kernels(card, settings)
-    from flashover.kernels.cuda.nvrtc import Compiler  # ROCm has no cuda-bindings
 
-    compiler = Compiler(card.sm, cache)
-    return (v100_kernels if v100 else hopper_kernels)(card, lambda program, *_: compiler.binary(program))
+    def launcher(early: bool) -> Launch:
+        from flashover.kernels.cuda.nvrtc import Compiler  # ROCm has no cuda-bindings
+
+        compiler = Compiler(card.sm, cache)
+        return lambda program, *_: compiler.binary(program)
+
+    return card_kernels(card, settings, launcher)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ interprets.
     cross_compile.py fill ARCH FOLDER DTYPE FORMATS WIDTH...           compile into a cache, and print the counts
     cross_compile.py refill ARCH FOLDER DTYPE FORMATS WIDTH...         the same, with nothing from earlier runs
     cross_compile.py surprise ARCH FOLDER DTYPE FORMATS DRAFTS [int8]  print the kernels that the warm-up missed
+    cross_compile.py peaks ARCH FOLDER DTYPE FORMATS TOKENS            print the memory that a prefill takes
 
 FORMATS is `demo`, or those of the real geometry's experts, such as `nvfp4,fp8`.
 """
@@ -28,6 +29,7 @@ from flashover.precompile.targets import compiling_kernels
 from flashover.spec.settings import Settings
 from flashover.wire.steps import Leg, Row
 from tests import store
+from tests.precompile.peaks import prefill_peaks
 
 LAYERS = {"num_hidden_layers": 4, "ple_layer_ids": [1, 2]}
 SAVINGS = {"dense_dtype": "int8", "kv_cache_dtype": "int8", "draft_vocabulary": 512}
@@ -96,12 +98,24 @@ class HostTensors(TorchFunctionMode):
         return result
 
 
-def surprise(architecture, folder, dtype, formats, drafts, savings=""):
-    """Triton itself decides what is a new kernel, and only the compiling is left out."""
-    checkpoint, wanted, rng = model_of(formats), set(), random.Random(0)
+def without_compiling(architecture):
+    """Return a set that gains each kernel that is asked for. Triton itself decides what is a new one."""
+    wanted = set()
     mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: wanted.add((kernel.__name__, key))).start()
     if architecture.startswith("sm"):
         mock.patch("flashover.kernels.cuda.nvrtc.Compiler.binary", lambda _, program: wanted.add(program)).start()
+    return wanted
+
+
+def peaks(architecture, folder, dtype, formats, tokens):
+    without_compiling(architecture)
+    checkpoint = model_of(formats)
+    kernels = compiling_kernels(architecture, checkpoint.census, CompileCache(folder))
+    return prefill_peaks(warmed_up(checkpoint, kernels, dtype, slots=2), int(tokens))
+
+
+def surprise(architecture, folder, dtype, formats, drafts, savings=""):
+    checkpoint, wanted, rng = model_of(formats), without_compiling(architecture), random.Random(0)
     kernels = compiling_kernels(architecture, checkpoint.census, CompileCache(folder))
     lanes = warmed_up(
         checkpoint, kernels, dtype, slots=4, drafts=int(drafts), **(SAVINGS | {"cached": True} if savings else {})
@@ -138,4 +152,5 @@ def surprise(architecture, folder, dtype, formats, drafts, savings=""):
 if __name__ == "__main__":
     if sys.argv[2].startswith("gfx"):
         sys.modules.update(dict.fromkeys(["cuda", "cuda.bindings", "nvidia"]))  # importing these now fails
-    print(json.dumps({"fill": fill, "refill": refill, "surprise": surprise}[sys.argv[1]](*sys.argv[2:])))
+    jobs = {"fill": fill, "refill": refill, "surprise": surprise, "peaks": peaks}
+    print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))

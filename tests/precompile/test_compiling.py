@@ -15,10 +15,12 @@ import pytest
 import torch
 import triton
 
+from flashover.checkpoint.opening import open_checkpoint
 from flashover.kernels import gpu
 from flashover.kernels.compile_cache import CompileCache
 from flashover.kernels.hopper import sources as hopper
 from flashover.kernels.v100 import sources as v100
+from flashover.plan.sizes import workspace_bytes
 from flashover.precompile.targets import CARDS
 from tests import store
 
@@ -181,6 +183,15 @@ def test_no_step_needs_a_kernel_that_the_warm_up_missed(architecture, kind, form
     found = cross_compile("surprise", architecture, tmp_path, kind, formats, drafts, savings)
     assert found["missed"] == found["on_host"] == []
     assert found["known"] > 50
+
+
+@pytest.mark.parametrize("architecture, kind", [("sm70", "float16"), ("sm90", "bfloat16")])
+def test_a_step_and_a_haul_stay_within_the_planned_workspace(architecture, kind, tmp_path):
+    """The allocator's own waste is not counted."""
+    found = cross_compile("peaks", architecture, tmp_path, kind, "nvfp4", 8192)
+    planned = workspace_bytes(open_checkpoint("synthetic:nvfp4").config, 8192, kind)
+    assert planned / 2 < found["haul"] <= found["step"] <= planned
+    assert found["left"] == 0
 
 
 def loops_with_products(entry, folder):

@@ -5,8 +5,6 @@ import random
 import pytest
 import torch
 
-from flashover.checkpoint.opening import open_checkpoint
-from flashover.plan import sizes
 from flashover.wire.steps import Leg, Row, Sampling, StepPlan
 from tests.driver import Driver
 from tests.local import Local, tokens_of
@@ -75,12 +73,3 @@ def test_at_the_real_width_legs_leave_what_one_step_leaves():
     (whole, _), (in_legs, _) = after_a_prompt(driver, []), after_a_prompt(driver, [1, 3, 4, 7])
     assert in_legs.tokens == whole.tokens
     assert in_legs.scores[0].logprob == pytest.approx(whole.scores[0].logprob, abs=0.05)
-
-
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_a_haul_s_streams_and_half_a_step_fit_in_the_workspace(dtype):
-    config = open_checkpoint("synthetic:nvfp4").config
-    for tokens in 512, 4096, 16_384:
-        kept = tokens * config.streams * config.hidden * 4
-        half, whole = (sizes.workspace_bytes(config, each, dtype) for each in (tokens // 2, tokens))
-        assert kept + half < whole

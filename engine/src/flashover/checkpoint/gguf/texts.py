@@ -22,7 +22,8 @@ class Texts:
     def names(self) -> list[str]:
         return list(self._files)
 
-    paths = names
+    def paths(self, depth: int) -> list[str]:
+        return self.names()
 
     def size(self, name: str) -> int | None:
         return len(self._files[name]) if name in self._files else None

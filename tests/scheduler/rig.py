@@ -112,7 +112,7 @@ class Instant:
 
     jobs = ()
 
-    def execute(self, plan):
+    def execute(self, plan, late=()):
         rows = [RowResult([100 + plan.step] * row.sample, drafts=[2] * plan.draft) for row in plan.rows]
         return StepResult(plan.step, rows)
 

@@ -13,11 +13,11 @@ LAYERS = 48
 
 
 def card(decode=0.0047, fixed=0.025, rate=31_000, link=0.0):
-    """Every fourth layer attends, and takes twice as long as the others. The link works while the card computes."""
+    """Every fourth layer attends, and takes twice as long. Only the first layer's experts come while nothing runs."""
 
     def layers(tokens, first, stop):
-        shares = ((0.8, 0.8, 0.8, 1.6)[layer % 4] for layer in range(first, stop))
-        return sum(max(link, fixed + share * tokens / rate) for share in shares) / LAYERS
+        own = [fixed + (0.8, 0.8, 0.8, 1.6)[layer % 4] * tokens / rate for layer in range(first, stop)]
+        return (link + sum(max(link, each) for each in own[:-1]) + own[-1]) / LAYERS
 
     def cost(plan):
         tokens, leg = sum(row.count for row in plan.rows), plan.leg
@@ -53,7 +53,7 @@ def test_gaps_stay_under_70_ms_while_prompts_keep_three_quarters_of_their_rate(l
 
 def test_a_stream_does_not_wait_while_all_the_experts_cross_the_link():
     gap, share = flow(card(0.02, rate=6000, link=2.2), 65_536, step_tokens=16_384, pass_seconds=2.2)
-    assert gap < 0.2 and share > 0.7
+    assert gap < 2.2 / 6 and share > 0.7
 
 
 @pytest.mark.parametrize(
@@ -149,8 +149,24 @@ def test_a_grammar_is_started_with_the_haul_and_its_masks_may_be_late():
 
 def test_hauls_end_once_decoding_has_become_slow():
     costs = [card()]
-    rig = streaming(lambda plan: costs[-1](plan)).add(request(1, 100_000, 1))
+    rig = streaming(lambda plan: costs[-1](plan)).add(request(1, 200_000, 1))
     while not rig.plans[-1].leg:
         rig.step()
     costs.append(card(decode=0.03))
-    assert 0 < sum(bool(plan.leg and plan.leg.rows) for plan in rig.drain().plans) <= 5
+    began = rig.now
+    while rig.now < began + 4:
+        rig.step()
+    assert not rig.updates[1] and rig.plans[-1].reading
+
+
+@pytest.mark.parametrize("cause", ["a grammar", "a busy host", "a busy host, long ago"])
+def test_slow_steps_that_are_over_do_not_lengthen_the_gaps(cause):
+    costs = [card(decode=0.0047 if cause == "a grammar" else 0.02)]
+    rig = large(cost=lambda plan: costs[-1](plan), layers=LAYERS, lag=lambda seen: 0.3)
+    rig.add(request(9, 16, 30, grammar=b"slow" if cause == "a grammar" else None)).drain()
+    costs.append(card())
+    rig.now += 600 * ("long ago" in cause)
+    settled = rig.now + (5 if cause == "a busy host" else 1)
+    rig.add(request(0, 16, 900), request(1, 250_000, 1)).drain()
+    assert rig.times[1][0] > settled + 2
+    assert max(later - sooner for sooner, later in pairwise(rig.times[0]) if sooner > settled) < 0.07

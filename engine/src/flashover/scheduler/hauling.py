@@ -23,7 +23,7 @@ class Hauling:
         self._limits, self._pace, self._sight = limits, pace, sight
         self.sequences: list[Sequence] = []  # of the haul that is under way
         self._tokens = self._read = self._done = 0  # its size, the tokens that it is the first to run, and its layers
-        self._latest: Leg | None = None  # that of the step before
+        self._had_turn = False  # in the latest step that read anything
 
     @property
     def step_tokens(self) -> int:
@@ -34,17 +34,15 @@ class Hauling:
         self, readers: list[Sequence], paced: bool, decoding: bool, looking: bool
     ) -> tuple[list[Sequence], Leg | None]:
         """Return the readers that may have rows in this step, or its leg. Short prompts and legs take turns."""
-        latest, self._latest = self._latest, None
+        had_turn, self._had_turn = self._had_turn, False
         if not self.sequences and (looking or not (paced and decoding and self._pace.hauls)):
             return readers, None
         long = [each for each in readers if each.readable > self._pace.short and not each.needs_scores]
         short = [each for each in readers if each not in long]
-        # One step of each haul only decodes, so that the pace knows how long that takes.
-        others_turn = paced and latest and (short or (decoding and latest.rows and not latest.last))
-        if others_turn or not (self.sequences or long):
+        if (short and paced and had_turn) or not (self.sequences or long):
             return short, None
-        self._latest = self._go_on(paced) if self.sequences else self._begin(long)
-        return [], self._latest
+        self._had_turn = True
+        return [], self._go_on(paced) if self.sequences else self._begin(long)
 
     def read_by(self, leg: Leg) -> int:
         """The latest leg's share of the prompt tokens that had not been run before."""

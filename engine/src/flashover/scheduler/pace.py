@@ -1,9 +1,8 @@
 """How much of the prompts a step may take while answers are streaming, learnt from how long steps really take."""
 
-from collections import deque
 from math import inf
-from statistics import median_low
 
+from flashover.scheduler.decode_time import DecodeTime
 from flashover.wire.steps import Leg, Limits
 
 _GAP = 0.11  # seconds between two tokens of a stream
@@ -13,6 +12,7 @@ _LEAST_PATIENCE = 0.002  # seconds
 _FIRST, _LEAST = 256, 32  # tokens
 _LEG_GAP = 0.05  # seconds between two tokens of a stream, during a haul
 _LEAST_LEG_STEPS = 5  # a step with a leg may always last this many of decoding alone
+_WAITING_LAYERS = 4  # the least in a leg that waits for experts, since little overlaps its first layer's wait
 _HAUL_STEPS = 5  # a haul has at most the tokens of so many paced steps, since other long prompts wait for its end
 
 
@@ -23,8 +23,7 @@ class Pace:
         # A step that waits for its experts is hardly shorter with few tokens, so it may as well have many.
         self._seconds = max(self._seconds, _PASSES * limits.pass_seconds)
         self._most, self._stages = limits.step_tokens, limits.stages
-        self._decoding, self._last_result, self._shortest = 0.0, 0.0, inf
-        self._decode_steps = deque[float](maxlen=5)  # the seconds of the latest that only decoded
+        self.decoding, self._last_result, self._shortest = DecodeTime(), 0.0, inf
         self.tokens, self._bottomed = int(_FIRST * max(1, self._seconds / _GAP)), False
         self._pass_seconds, self._waits = limits.pass_seconds, self._seconds > _GAP
         # A pipeline is kept busy by consecutive chunks, and all of a haul's rows from files would hold up one leg.
@@ -35,7 +34,7 @@ class Pace:
     @property
     def patience(self) -> float:
         """Seconds that a step may wait for a grammar's masks. Its forward pass takes longer, and runs meanwhile."""
-        return max(_LEAST_PATIENCE, self._decoding / 2)
+        return max(_LEAST_PATIENCE, self.decoding.seconds / 2)
 
     @property
     def hauls(self) -> bool:
@@ -54,11 +53,11 @@ class Pace:
 
     @property
     def _leg_seconds(self) -> float:
-        """Little overlaps the wait for a leg's first experts, so such legs are longer."""
-        return max(_GAP if self._waits else _LEG_GAP, _LEAST_LEG_STEPS * self._decoding)
+        return max(_LEG_GAP, _LEAST_LEG_STEPS * self.decoding.seconds)
 
     def leg_layers(self, tokens: int) -> int:
-        return max(1, round((self._leg_seconds - self._decoding) / self._layer_bound(tokens)))
+        least = _WAITING_LAYERS if self._waits else 1
+        return max(least, round((self._leg_seconds - self.decoding.seconds) / self._layer_bound(tokens)))
 
     def budget(self, decoding: int) -> int:
         """Steps come in few sizes, since cuBLAS pauses to load kernels for new ones. The warm-up meets the usual ones.
@@ -74,8 +73,7 @@ class Pace:
         if prompt_tokens:
             self._learn(prompt_tokens, seconds)
         elif forward:
-            self._decode_steps.append(seconds)
-            self._decoding = median_low(self._decode_steps)
+            self.decoding.record(seconds, now)
 
     def record_looking(self, prompt_tokens: int, sent: float, now: float) -> None:
         """The tower's work is only estimated in tokens, so a step that has some can lower the pace but not raise it."""
@@ -85,11 +83,11 @@ class Pace:
 
     def record_leg(self, leg: Leg, sent: float, now: float) -> None:
         """Layers differ, so legs grow at most fourfold. A whole haul says as much as one step with its tokens."""
-        seconds = max(0.0, self._lap(sent, now) - self._decoding)
+        seconds = max(0.0, self._lap(sent, now) - self.decoding.seconds)
         self._layer_seconds = max(seconds / (leg.stop - leg.first), self._layer_bound(leg.tokens) / 4, 1e-6)
         self._leg_tokens, self._haul_seconds = leg.tokens, seconds + (self._haul_seconds if leg.first else 0.0)
         if leg.last:
-            self._learn(leg.tokens, self._decoding + self._haul_seconds)
+            self._learn(leg.tokens, self.decoding.seconds + self._haul_seconds)
 
     def _lap(self, sent: float, now: float) -> float:
         """A step that found a pipeline empty passed the stages one by one, with no other step beside it."""
@@ -111,8 +109,11 @@ class Pace:
         if self._waits and seconds < 1.1 * self._pass_seconds:  # its tokens were free
             return max(self.tokens, 2 * tokens)
         # A host may need all the time just to launch a step. Then a smaller one is no shorter.
-        allowed = max(self._seconds, _LEAST_STEPS * self._decoding, 1.5 * self._shortest if self._bottomed else 0)
-        scaled = int(tokens * allowed / seconds)
+        allowed = max(
+            self._seconds, _LEAST_STEPS * self.decoding.seconds, 1.5 * self._shortest if self._bottomed else 0
+        )
+        fixed = min(self.decoding.seconds, seconds / 2)  # no step is shorter than one that only decodes
+        scaled = int(tokens * (allowed - fixed) / (seconds - fixed))
         if seconds > 2 * allowed:
             return int(0.7 * scaled)
         return min(self.tokens, scaled) if seconds > allowed else max(self.tokens, min(scaled, 2 * tokens))

@@ -47,7 +47,7 @@ class _Flight:
     sent: float
     read: int = 0  # of the prompt tokens, those that have not been run before
     looking: int = 0  # the tower's work, in prompt tokens
-    copying: bool = False  # its time says more about its copies than about its rows
+    delayed: bool = False  # its time says more about its copies, or about a grammar, than about its rows
     leg: Leg | None = None
     late: set[Sequence] = field(default_factory=set)  # those whose rows draw only a stand-in
 
@@ -150,7 +150,7 @@ class Scheduler:
         flight = self._in_flight.popleft()
         if flight.leg:
             self._pace.record_leg(flight.leg, flight.sent, self._clock())
-        elif flight.copying:
+        elif flight.delayed:
             self._pace.record(0, flight.sent, self._clock(), forward=False)
         elif flight.looking:
             self._pace.record_looking(flight.prompt_tokens + flight.looking, flight.sent, self._clock())
@@ -190,6 +190,8 @@ class Scheduler:
         if paced := any(each.decoding and each.known > len(each.request.prompt) for each in residents.running):
             # Only then, so that a request that runs alone is always cut alike, and waits for no step of copies.
             budget, tiers.allowance = min(budget, self._pace.budget(len(decoding))), 0
+        if timing := paced and bool(decoding) and self._pace.decoding.is_due(self._clock()):
+            budget = 0
         admissions = residents.admit(budget) if budget else {}
         staying = (each for each in residents.running if not each.leaving and self._is_open(each))
         prefilling = [each for each in staying if not each.decoding or each in admissions]
@@ -199,7 +201,7 @@ class Scheduler:
         looking = viewing.cost if viewing else 0
         budget = max(0, budget - paced * looking)
         readers = [each for each in prefilling if each.readable and budget and not each.hauled]
-        readers, leg = hauling.plan(readers, paced, bool(decoding), bool(looking))
+        readers, leg = ([], None) if timing else hauling.plan(readers, paced, bool(decoding), bool(looking))
         _learn(decoding)
         verify = self.drafting.to_verify(decoding, budget // 2 if readers else self.limits.step_tokens)
         chunks = deal(readers, budget - verify * len(decoding))
@@ -239,7 +241,8 @@ class Scheduler:
         tokens = sum(chunks.values(), verify * len(decoding)) if chunks else 0
         moved = sum(len(x.cells) for x in before + beside if isinstance(x, Store | Fetch))
         copying = moved > self.limits.step_cells // 8 or (bool(before) and tokens < self._pace.tokens // 2)
-        flight = _Flight(owners, bool(decoding), drafts, tokens, self._clock(), read, looking, copying, leg)
+        delayed = copying or (bool(self._unmasked) and len(self._open) == 1)  # a lone sequence waits for its masks
+        flight = _Flight(owners, bool(decoding), drafts, tokens, self._clock(), read, looking, delayed, leg)
         self._in_flight.append(flight)
         self._steps, self._redrew = self._steps + 1, False
         return plan

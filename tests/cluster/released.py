@@ -41,4 +41,8 @@ def restore(access, namespace):
 
 
 def hand_over(access, model):
+    """The operator may hear of the lease before it hears of the pods. Once it has seen a later pod, it knows these."""
+    later = Deployment(access, access.namespace("later"), "a", model={"demo": True}, stages=[{"nodeType": "crowd"}])
+    later.until("Ready")
+    access.delete(*later.address)
     access.delete("leases", model.namespace, NAMESPACE_LEASE)

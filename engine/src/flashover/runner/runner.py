@@ -103,21 +103,23 @@ class Runner:
         viewer, viewing = self.viewer, step.viewing or _NO_VIEWING
         if viewer:
             viewer.drop(viewing.dropped)
+        prefill = 0 if decoding else tokens
         with self.snapshots.copying(step.beside):
             if lending:
                 for_pictures = viewer.room(viewing.looks) if viewer else (0, 0)
-                lending.make_room(self._workspace_tokens(0 if decoding else tokens, step.leg), *for_pictures)
+                lending.make_room(self._workspace_tokens(prefill, step.leg), *for_pictures)
             if viewer:
                 viewer.look(viewing.looks)
             if step.leg:
                 self._haul(step.leg)
-            if decoding:
-                self._decode(step, pending, constrain)
-            elif tokens:
-                self._prefill(step, pending, constrain)
-            elif self.stage.last and step.rows:
-                constrain()
-                pending.add_tokens(*self.lanes.decode.redraw([row.slot for row in step.rows]))
+            with self._experts_for(prefill) as on_card:
+                if decoding:
+                    self._decode(step, pending, constrain, on_card)
+                elif tokens:
+                    self._prefill(step, pending, constrain, on_card)
+                elif self.stage.last and step.rows:
+                    constrain()
+                    pending.add_tokens(*self.lanes.decode.redraw([row.slot for row in step.rows]))
         if tokens and self._tally:
             self._tally.add_step(decoding, tokens)
         if step.draft and self.stage.last:
@@ -155,17 +157,15 @@ class Runner:
         if self._tally:
             self._tally.add_tokens()
 
-    def _prefill(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None]) -> None:
-        lane, rows, tokens = self.lanes.prefill, step.rows, sum(row.count for row in step.rows)
+    def _prefill(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None], on_card: bool) -> None:
+        lane, rows = self.lanes.prefill, step.rows
+        streams = self.world.pipe.receive(lane.new_streams(sum(row.count for row in rows)))
         pasting, longest = self._pasting((step.viewing or _NO_VIEWING).pastes), self.lanes.slots.longest(rows)
-        with self._experts_for(tokens) as on_card:
-            streams = self.world.pipe.receive(lane.new_streams(tokens))
-            streams = lane.run(rows, streams, longest, pending, constrain, on_card, pasting, len(step.round))
-            if not self.stage.last:
-                self.world.pipe.send(streams)
+        streams = lane.run(rows, streams, longest, pending, constrain, on_card, pasting, len(step.round))
+        if not self.stage.last:
+            self.world.pipe.send(streams)
 
-    def _decode(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None]) -> None:
-        on_card = bool(self.stage.expert_cache and self.stage.expert_cache.complete)
+    def _decode(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None], on_card: bool) -> None:
         slots, width = [row.slot for row in step.rows], step.verify + 1
         self.world.pipe.receive(self.lanes.decode.streams[: len(slots) * width])
         output = self.lanes.decode.forward(slots, width, on_card)

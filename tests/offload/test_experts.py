@@ -83,11 +83,11 @@ def audit(cache):
     return len(where)
 
 
-def converse(engine):
+def converse(engine, haul_tokens=0):
     """Long and short prompts together, a turn that resumes, and then a short request alone."""
     rng = random.Random(0)
     prompts = [rng.choices(range(200), k=length) for length in (330, 70, 30)]
-    fix_pace(engine.scheduler, 64, haul_tokens=128, short=40)
+    fix_pace(engine.scheduler, 64, haul_tokens, short=40)
     answers = engine.updates(*(engine.request(prompt, 9, SCORED) for prompt in prompts))
     answers += engine.updates(engine.request([*prompts[0], 1, 2, 3], 6, SCORED))
     assert answers[-1][0].cached == 329
@@ -98,19 +98,24 @@ def converse(engine):
     return [[(update.tokens, update.scores) for update in updates] for updates in answers]
 
 
+@pytest.fixture(scope="module", params=[0, 128], ids=["chunks", "hauls"])
+def haul_tokens(request):
+    return request.param
+
+
 @pytest.fixture(scope="module", params=["cpu", CUDA])
-def reference(request, folder):
-    return request.param, converse(Local(folder, **planned(folder, None, device=request.param)))
+def reference(request, folder, haul_tokens):
+    return request.param, converse(Local(folder, **planned(folder, None, device=request.param)), haul_tokens)
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in SPLITS])
-def test_the_same_steps_give_the_same_bits(folder, reference, name):
+def test_the_same_steps_give_the_same_bits(folder, reference, haul_tokens, name):
     device, expected = reference
     engine = Local(folder, **planned(folder, SPLITS[name], device=device))
     cache, seen = engine.runner.stage.expert_cache, []
     engine.after_launch = lambda plan: seen.append((audit(cache), cache.size, cache.complete))
     idle = audit(cache)
-    assert converse(engine) == expected
+    assert converse(engine, haul_tokens) == expected
     assert idle == min(32, len(cache.store.directory.owners))
     if SPLITS[name].borrows:
         assert min(size for _, size, _ in seen) < seen[-1][1] - 16

@@ -205,7 +205,8 @@ def run_random_traffic(seed, stages, features, hauls=False):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "first_seed, stages, hauls",
-    [(0, 1, False), (100, 1, True), (200, 1, True), (300, 2, False), (400, 3, False), (500, 5, False)],
+    [(seed, stages, False) for seed, stages in ((0, 1), (100, 1), (200, 1), (300, 2), (400, 3), (500, 5))]
+    + [(100, 1, True), (200, 1, True)],
 )
 @pytest.mark.parametrize("features", [False, True], ids=["plain", "with drafts and snapshots"])
 def test_every_request_gets_the_answer_it_would_get_alone(first_seed, stages, hauls, features):

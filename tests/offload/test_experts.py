@@ -185,6 +185,19 @@ def test_no_expert_leaves_while_there_is_room_for_it(folder):
     assert (use.choices, use.misses) == (2 * 4 * 3 + 4 * 3, 0)
 
 
+def test_one_small_step_between_large_ones_fetches_nothing_for_their_workspace(folder):
+    """The scheduler times such steps, and takes them for ones that only decode."""
+    split = ExpertSplit(berths=22, pinned=8, borrows=True, workspace=9, staging=3)
+    driver = Driver(folder, **planned(folder, split, speculative_tokens=0))
+    cache, complete = driver.runner.stage.expert_cache, []
+    driver.admit(0, range(100))
+    driver.admit(1, [5])
+    for counts in {1: 1}, {0: 50}, {1: 1}, {0: 50}, {1: 1}, {1: 1}:
+        driver.step(counts)
+        complete.append(cache.complete)
+    assert complete == [True, False, False, False, False, True] and audit(cache) == 32
+
+
 def test_the_least_used_experts_leave_when_berths_are_lent(folder):
     split = ExpertSplit(berths=20, pinned=8)
     cache = Driver(folder, **planned(folder, split, speculative_tokens=0)).runner.stage.expert_cache

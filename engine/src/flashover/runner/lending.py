@@ -31,6 +31,7 @@ class Lending:
         berths = list(self._in_pages(paged)) if split.borrows else []
         self._page_floors = [-page for page, _ in berths]  # negated, so that they rise
         self._in_pages_held = 0
+        self._latest_workspace = 0  # berths' worth that the latest step needed
         self._missing = 0  # experts that have no berth beside the latest step's workspace
         self._piece = max(1, min(_PIECE // store.record, split.workspace // 4))
         self._most_pieces = (
@@ -66,6 +67,8 @@ class Lending:
         workspace = experts.workspace_berths(store.split, tokens, self._capacity.step_tokens, store.record)
         workspace = max(workspace, ceil(before / store.record)) + ceil(beside / store.record)
         workspace = min(workspace, store.split.workspace)
+        # Room comes back a step late. One small step between large ones would fetch experts only to lose them.
+        workspace, self._latest_workspace = max(workspace, self._latest_workspace), workspace
         held = cache.size - len(self._pieces) * self._piece + self._pieces_beside(workspace) * self._piece
         self._missing = store.count - held
         self._spare_workspace(workspace + experts.staging_room(self._staging(tokens), store.sizes))

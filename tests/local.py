@@ -1,5 +1,6 @@
 """A real scheduler and a real runner in this process."""
 
+import random
 from collections import defaultdict, deque
 from itertools import count
 from queue import SimpleQueue
@@ -64,6 +65,10 @@ class Local:
     def generate(self, prompts, max_tokens, *more, **named):
         requests = [self.request(prompt, max_tokens, *more, **named) for prompt in prompts]
         return list(map(tokens_of, self.updates(*requests)))
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(200), k=length)
 
 
 def tokens_of(updates):

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from flashover.spec.errors import SettingsError
 from flashover.wire.copies import Fetch
-from tests.local import Local, tokens_of
-from tests.runner.test_speculation import DEVICES, HOT, prompt
+from tests.local import Local, prompt, tokens_of
+from tests.runner.test_speculation import DEVICES, HOT
 
 pytestmark = pytest.mark.slow
 

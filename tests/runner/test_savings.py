@@ -11,9 +11,9 @@ from flashover.plan.planner import footprint_of
 from flashover.plan.types import RankDevice
 from flashover.spec.settings import Settings
 from tests.driver import Driver, dense_matrices
-from tests.local import Local, tokens_of
+from tests.local import Local, prompt, tokens_of
 from tests.mtp import greedy_drafts
-from tests.runner.test_speculation import DEVICES, HOT, drafts_after, prompt
+from tests.runner.test_speculation import DEVICES, HOT, drafts_after
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 STEPS = [{0: 70}, {0: 5}, {0: 1}, {0: 1}]

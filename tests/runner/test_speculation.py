@@ -1,7 +1,6 @@
 """Drafts, snapshots and masks on the real model, against the path that has none of them."""
 
 import math
-import random
 from collections import Counter
 from itertools import pairwise
 
@@ -12,16 +11,12 @@ from msgspec.structs import replace
 from flashover.runner.decode import DecodeLane
 from flashover.scheduler.pace import Pace
 from flashover.wire.steps import Row, Sampling
-from tests.local import Local, tokens_of
+from tests.local import Local, prompt, tokens_of
 from tests.mtp import greedy_drafts
 
 # Random weights draft nothing right. At this heat the noise that drafts share with the draws decides most of them.
 HOT = Sampling(temperature=3, top_k=150, top_p=0.98, frequency_penalty=0.7, repetition_penalty=1.2, seed=5, logprobs=2)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(200), k=length)
 
 
 @pytest.fixture(scope="module", params=DEVICES)

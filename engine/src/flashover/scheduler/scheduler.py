@@ -33,9 +33,30 @@ from flashover.scheduler.steering import Steered, must_steer
 from flashover.wire.copies import Copy, Entry, Fetch, Filed, Restore, Save, Store
 from flashover.wire.pictures import Viewing
 from flashover.wire.requests import Load, Request, Update
-from flashover.wire.steps import Leg, Limits, Masks, RowResult, StepPlan, StepResult
+from flashover.wire.steps import Admission, Leg, Limits, Masks, Row, RowResult, StepPlan, StepResult
 
 _PATIENCE_ALONE = 1.0  # seconds that a lone sequence's step waits for its masks, so that it is always cut alike
+
+
+@dataclass(frozen=True)
+class _Shares:
+    """Who gets a step's time."""
+
+    decoding: list[Sequence]
+    verify: int  # drafts for each of those
+    chunks: dict[Sequence, int]  # tokens of prompts
+    leg: Leg | None
+    admissions: dict[Sequence, Admission]
+    viewing: Viewing | None
+
+    @property
+    def empty(self) -> bool:
+        return not (self.decoding or self.chunks or self.leg or self.admissions or self.viewing)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """Drafts beside prompts count too, since they take their place."""
+        return sum(self.chunks.values(), self.verify * len(self.decoding)) if self.chunks else 0
 
 
 @dataclass(frozen=True)
@@ -43,7 +64,7 @@ class _Flight:
     owners: list[tuple[Sequence, int]]  # for each row, its sequence and its first position
     decodes: bool
     drafts: dict[Sequence, int]  # of the rows that have any
-    prompt_tokens: int  # and the drafts beside them, which take their place
+    prompt_tokens: int
     sent: float
     read: int = 0  # of the prompt tokens, those that have not been run before
     looking: int = 0  # the tower's work, in prompt tokens
@@ -181,7 +202,8 @@ class Scheduler:
         self._open[request.id] = sequence = Sequence(request, self.limits.page_size, matcher, cold, outlook)
         return sequence
 
-    def _plan(self) -> StepPlan | None:
+    def _share_out(self) -> _Shares:
+        """Admit and evict sequences, and divide the next step among those that run."""
         residents, tiers, hauling = self._residents, self._tiers, self._hauling
         tiers.allowance = inf
         residents.evict_leavers()
@@ -204,48 +226,66 @@ class Scheduler:
         readers, leg = ([], None) if timing else hauling.plan(readers, paced, bool(decoding), bool(looking))
         _learn(decoding)
         verify = self.drafting.to_verify(decoding, budget // 2 if readers else self.limits.step_tokens)
-        chunks = deal(readers, budget - verify * len(decoding))
+        return _Shares(decoding, verify, deal(readers, budget - verify * len(decoding)), leg, admissions, viewing)
+
+    def _plan(self) -> StepPlan | None:
+        shares, tiers, hauling = self._share_out(), self._tiers, self._hauling
         before, tiers.copies, tiers.allowance = tiers.copies, [], self.limits.step_cells
-        residents.move_prefixes()
+        self._residents.move_prefixes()
         beside, tiers.copies = tiers.copies, []
-        if not (decoding or chunks or leg or admissions or viewing or before or beside or tiers.files):
+        if shares.empty and not (before or beside or tiers.files):
             return None
 
-        counts, drafts = dict.fromkeys(decoding, 1) | chunks, dict.fromkeys(decoding if verify else (), verify)
-        _learn(chunks)
+        verify, leg, viewing = shares.verify, shares.leg, shares.viewing
+        counts = dict.fromkeys(shares.decoding, 1) | shares.chunks
+        drafts = dict.fromkeys(shares.decoding if verify else (), verify)
+        _learn(shares.chunks)
         owners = [(sequence, sequence.length) for sequence in counts]
         if pastes := list(self.sight.pastes(counts, drafts)):
             viewing = replace(viewing or Viewing(), pastes=pastes)
-        rows = [sequence.advance(count, drafts.get(sequence, 0)) for sequence, count in counts.items()]
-        sampling = [sequence for sequence, row in zip(counts, rows, strict=True) if row.sample]
-        draft = self.drafting.to_make(sampling)
-        rows = [sequence.with_drafts(row, draft) for sequence, row in zip(counts, rows, strict=True)]
+        rows, sampling, draft = self._advance(counts, drafts)
         for sequence in *counts, *(hauling.sequences if leg and leg.rows else ()):
             if sequence.matcher is None and (matcher := self._matcher_for(sequence)):
                 sequence.matcher = self._matchers[sequence.request.id] = matcher
         read = sum(sequence.note_read(start) for sequence, start in owners) + (hauling.read_by(leg) if leg else 0)
         self._unmasked = [sequence for sequence in sampling if sequence.matcher]
         held = max(tiers.pages.reach, _reach(before + beside))
-        for sequence in counts:
-            residents.save_prompt(sequence)
-            self._release_if_done(sequence)
-        for sequence in hauling.take_ended():
-            residents.save_prompt(sequence)
-            if not self._is_open(sequence):
-                residents.release(sequence)
+        self._save_and_release(counts)
         plan = StepPlan(
-            self._steps, rows, list(admissions.values()), verify, draft, bool(self._unmasked), held, before, beside,
-            tiers.copies, tiers.files, viewing, len(chunks), leg,
+            self._steps, rows, list(shares.admissions.values()), verify, draft, bool(self._unmasked), held, before,
+            beside, tiers.copies, tiers.files, viewing, len(shares.chunks), leg,
         )  # fmt: skip
         tiers.copies, tiers.files = [], []
-        tokens = sum(chunks.values(), verify * len(decoding)) if chunks else 0
-        moved = sum(len(x.cells) for x in before + beside if isinstance(x, Store | Fetch))
-        copying = moved > self.limits.step_cells // 8 or (bool(before) and tokens < self._pace.tokens // 2)
-        delayed = copying or (bool(self._unmasked) and len(self._open) == 1)  # a lone sequence waits for its masks
-        flight = _Flight(owners, bool(decoding), drafts, tokens, self._clock(), read, looking, delayed, leg)
+        tokens, looking = shares.prompt_tokens, viewing.cost if viewing else 0
+        delayed = self._is_delayed(plan, tokens)
+        flight = _Flight(owners, bool(shares.decoding), drafts, tokens, self._clock(), read, looking, delayed, leg)
         self._in_flight.append(flight)
         self._steps, self._redrew = self._steps + 1, False
         return plan
+
+    def _advance(
+        self, counts: dict[Sequence, int], drafts: dict[Sequence, int]
+    ) -> tuple[list[Row], list[Sequence], int]:
+        """Return the rows, the sequences that sample, and how many drafts to make for each of those."""
+        rows = {sequence: sequence.advance(count, drafts.get(sequence, 0)) for sequence, count in counts.items()}
+        sampling = [sequence for sequence, row in rows.items() if row.sample]
+        draft = self.drafting.to_make(sampling)
+        return [sequence.with_drafts(row, draft) for sequence, row in rows.items()], sampling, draft
+
+    def _save_and_release(self, with_rows: Iterable[Sequence]) -> None:
+        """What follows a step's rows, and the haul that it may end."""
+        for sequence in with_rows:
+            self._residents.save_prompt(sequence)
+            self._release_if_done(sequence)
+        for sequence in self._hauling.take_ended():
+            self._residents.save_prompt(sequence)
+            if not self._is_open(sequence):
+                self._residents.release(sequence)
+
+    def _is_delayed(self, plan: StepPlan, prompt_tokens: int) -> bool:
+        moved = sum(len(x.cells) for x in plan.before + plan.beside if isinstance(x, Store | Fetch))
+        copying = moved > self.limits.step_cells // 8 or (bool(plan.before) and prompt_tokens < self._pace.tokens // 2)
+        return copying or (plan.masked and len(self._open) == 1)  # a lone sequence waits for its masks
 
     def _matcher_for(self, sequence: Sequence) -> Matcher | Steered | None:
         request, steering = sequence.request, sequence.request.steering
@@ -264,9 +304,8 @@ class Scheduler:
         if not ready:
             return None
         _learn(ready)
-        owners, rows = [(sequence, sequence.length) for sequence in ready], [sequence.advance(0) for sequence in ready]
-        draft = self.drafting.to_make(ready)
-        rows = [sequence.with_drafts(row, draft) for sequence, row in zip(ready, rows, strict=True)]
+        owners = [(sequence, sequence.length) for sequence in ready]
+        rows, _, draft = self._advance(dict.fromkeys(ready, 0), {})
         self._in_flight.append(_Flight(owners, False, {}, 0, self._clock()))
         self._steps, self._redrew = self._steps + 1, True
         return StepPlan(self._steps - 1, rows, draft=draft, masked=True)

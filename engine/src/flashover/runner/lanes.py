@@ -14,11 +14,14 @@ from flashover.runner.lending import Lending
 from flashover.runner.prefill import SCORED_AT_ONCE, PrefillLane
 from flashover.runner.sampler import Sampler
 from flashover.runner.slots import Slots
-from flashover.wire.steps import Row
+from flashover.wire.steps import PACED_BITS, Row
 
 Progress = Callable[[str, int, int], None]
 
-_PACED_SIZES = [eighths << power for power in range(3, 9) for eighths in range(9, 16)]  # tokens, as `Pace` rounds them
+# The sizes of paced steps that lie between the powers of two, from 64 to 4,096 tokens.
+_PACED_SIZES = [
+    size for size in range(64, 4096) if size.bit_count() > 1 and size % (1 << size.bit_length() - PACED_BITS) == 0
+]
 
 
 class Lanes:

@@ -3,7 +3,7 @@
 from math import inf
 
 from flashover.scheduler.decode_time import DecodeTime
-from flashover.wire.steps import Leg, Limits
+from flashover.wire.steps import PACED_BITS, Leg, Limits
 
 _GAP = 0.11  # seconds between two tokens of a stream
 _LEAST_STEPS = 3  # a step may always last this many of decoding alone, so that prompts get two thirds of the time
@@ -65,7 +65,7 @@ class Pace:
         A crowd of streams does not make the rounding coarser, or it would leave the prompts nothing.
         """
         total = self.tokens + decoding
-        return total - total % (1 << min(total, 2 * self.tokens).bit_length() - 4) - decoding
+        return total - total % (1 << min(total, 2 * self.tokens).bit_length() - PACED_BITS) - decoding
 
     def record(self, prompt_tokens: int, sent: float, now: float, forward: bool = True) -> None:
         """Take in a step's result. One that only draws has no `forward` pass, and says nothing of the others."""

@@ -12,6 +12,8 @@ from flashover.spec.vision import VisionConfig
 from flashover.wire.copies import Copy, FileOrder
 from flashover.wire.pictures import Paste, Picture, Viewing
 
+PACED_BITS = 4  # beside streams, a step's count of tokens has only so many significant bits
+
 
 class Sampling(Struct, frozen=True):
     """How a sequence's tokens are drawn. The draw depends only on the logits, the seed and the position."""

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.operands import Routing
 from flashover.model.expert_stream import ExpertStream
 from flashover.offload.expert_store import ExpertStore
-from flashover.offload.records import send
+from flashover.offload.pinned import upload
 
 
 class ExpertCache:
@@ -72,7 +73,7 @@ class ExpertCache:
         """Give up berths. Their experts move to others, so that the least used of all are those that leave."""
         for size in self._directory.by_size:
             if own := [berth for berth in berths if self._directory.size_of(berth) == size]:
-                self._lend(send(own, self.store.origin.device), size)
+                self._lend(upload(own, self.store.origin.device, np.int64), size)
         self.complete &= self.has_room
 
     def _lend(self, berths: Tensor, size: int) -> None:
@@ -116,7 +117,7 @@ class ExpertCache:
         """Make these layers' missing experts the owners of these berths. Return which got one, and its place."""
         directory, vacant = self._directory, self._directory.owners[fitting] == self._directory.vacant
         missing = (directory.places == directory.homes)[: directory.vacant].view(directory.layers, -1)
-        missing &= send(layers, fitting.device).bool()[:, None]
+        missing &= upload(layers, fitting.device, np.bool_)[:, None]
         turns = missing.flip(1).T.flatten().cumsum(0).view(-1, directory.layers).T.flip(1) - 1
         enters = missing & (turns < vacant.sum())
         berths = fitting[(~vacant).argsort(stable=True)][turns.clamp(0, len(fitting) - 1)]

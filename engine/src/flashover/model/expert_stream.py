@@ -12,7 +12,8 @@ from torch import Tensor
 
 from flashover.kernels.kernel_set import Kernels
 from flashover.offload.expert_store import ExpertStore
-from flashover.offload.records import place_of, send
+from flashover.offload.pinned import upload
+from flashover.offload.records import place_of
 from flashover.spec.formats import RECORD_UNIT
 
 
@@ -32,7 +33,7 @@ class ExpertStream:
             first = place_of(buffers[layer % 2].data_ptr(), store.origin)
             places[layer, lanes] = first + size // RECORD_UNIT * np.arange(len(lanes))
             self._missing[layer] = lanes
-        self._places = send(places, buffers.device)
+        self._places = upload(places, buffers.device, np.int64)
         self._start(layers.start)
 
     def locate(self, layer: int) -> Tensor:

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from flashover.offload.directory import Directory
 from flashover.offload.expert_files import ExpertFiles
-from flashover.offload.pinned import HostMemory, map_bytes
-from flashover.offload.records import PROJECTIONS, Arrange, RecordLayout, new_records, place_of, send
+from flashover.offload.pinned import HostMemory, map_bytes, upload
+from flashover.offload.records import PROJECTIONS, Arrange, RecordLayout, new_records, place_of
 from flashover.plan.experts import FILE_COST, mean_record
 from flashover.plan.types import ExpertSplit
 from flashover.spec.census import Census
@@ -75,7 +76,7 @@ class ExpertStore:
         starts = list(accumulate(map(self.directory.size_of, berths), initial=0))
         memory = new_records(1, starts.pop(), self.origin.device)[0]
         first = place_of(memory.data_ptr(), self.origin)
-        return memory, send([first + start // RECORD_UNIT for start in starts], memory.device)
+        return memory, upload([first + start // RECORD_UNIT for start in starts], memory.device, np.int64)
 
     def at_home(self, place: int, size: int) -> Tensor:
         """Return so many bytes of host memory, from an expert's home on."""

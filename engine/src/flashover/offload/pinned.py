@@ -7,7 +7,9 @@ import resource
 import weakref
 from contextlib import suppress
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from flashover.spec.errors import SettingsError
@@ -56,6 +58,12 @@ class HostMemory:
             weakref.finalize(self, _unpin, self.data, self._device).atexit = False
             self._address = _device_address(self.data)
         return self._address
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> Tensor:
+    """Copy to the device without waiting for the work queued on it."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def finish_work(device: torch.device) -> None:

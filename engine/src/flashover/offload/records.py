@@ -3,10 +3,9 @@
 Kernels find a record by its place: its distance from a record of zeros on the card, the origin, in RECORD_UNITs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,12 +74,6 @@ def new_records(count: int, size: int, device: torch.device) -> Tensor:
     """Return uint8 [count, size], starting at a whole unit."""
     memory = torch.empty(count * size + RECORD_UNIT, dtype=torch.uint8, device=device)
     return memory[-memory.data_ptr() % RECORD_UNIT :][: count * size].view(count, size)
-
-
-def send(numbers: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
-    """Return int64 on the device, without waiting for the work that is queued there."""
-    own = torch.as_tensor(numbers, dtype=torch.int64)
-    return (own.pin_memory() if device.type == "cuda" else own).to(device, non_blocking=True)
 
 
 def place_of(address: int, origin: Tensor) -> int:

@@ -17,10 +17,11 @@ from torch import Tensor
 from flashover.kernels.batch import Batch
 from flashover.kernels.graphs import Graphs, Work
 from flashover.model.stage import Stage
+from flashover.offload.pinned import upload
 from flashover.plan.depth import depths
 from flashover.plan.types import Capacity
 from flashover.runner.sampler import Sampler
-from flashover.runner.slots import Slots, upload
+from flashover.runner.slots import Slots
 from flashover.wire.steps import Row
 
 

@@ -17,11 +17,12 @@ from torch import Tensor
 from flashover.kernels.batch import Batch
 from flashover.kernels.graphs import Work
 from flashover.model.stage import Stage
+from flashover.offload.pinned import upload
 from flashover.plan.types import Capacity
 from flashover.runner.decode import DecodeLane
 from flashover.runner.pending import PendingStep
 from flashover.runner.sampler import Sampler, Scores
-from flashover.runner.slots import Slots, upload
+from flashover.runner.slots import Slots
 from flashover.wire.steps import Leg, Row
 
 SCORED_AT_ONCE = 64  # a token's logits take a megabyte

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.operands import Endings, SamplingState
-from flashover.runner.slots import upload
+from flashover.offload.pinned import upload
 from flashover.wire.steps import Admission, Masks, TokenScore
 
 _FLOAT32 = np.finfo(np.float32)

@@ -5,24 +5,18 @@ from math import ceil
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.kernel_set import Kernels
 from flashover.kernels.operands import Sequences
 from flashover.model.rotary import coordinates, rotary_of
+from flashover.offload.pinned import upload
 from flashover.plan.depth import overshoot
 from flashover.plan.types import Capacity
 from flashover.spec.config import ModelConfig
 from flashover.wire.pictures import Picture
 from flashover.wire.steps import Resume, Row
-
-
-def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> Tensor:
-    """Copy to the device without waiting for the work queued on it."""
-    tensor = torch.from_numpy(np.asarray(values, dtype))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Slots:

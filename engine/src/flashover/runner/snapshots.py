@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from flashover.kernels.graphs import Graphs, Work
-from flashover.offload.pinned import HostMemory, map_bytes
+from flashover.offload.pinned import HostMemory, map_bytes, upload
 from flashover.plan.sizes import PAGE_BUFFER, cell_bytes
 from flashover.plan.types import Capacity
-from flashover.runner.slots import upload
 from flashover.wire.copies import Copy, Fetch, Restore, Save, Spill, Store
 
 

@@ -13,6 +13,7 @@ from flashover.scheduler.pace import Pace
 from flashover.wire.steps import Row, Sampling
 from tests.local import Local, prompt, tokens_of
 from tests.mtp import greedy_drafts
+from tests.paces import fix_pace
 
 # Random weights draft nothing right. At this heat the noise that drafts share with the draws decides most of them.
 HOT = Sampling(temperature=3, top_k=150, top_p=0.98, frequency_penalty=0.7, repetition_penalty=1.2, seed=5, logprobs=2)
@@ -188,12 +189,12 @@ def test_answers_and_scores_are_the_same_at_every_depth_that_the_scheduler_choos
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mtp", [True, False], ids=["with the MTP layer", "lookups alone"])
-def test_drafts_are_verified_beside_a_prompt(saved, plain, device, mtp, tmp_path, monkeypatch):
+def test_drafts_are_verified_beside_a_prompt(saved, plain, device, mtp, tmp_path):
     """The last prompt is scored, and draws its first token beside a round. Five streams are padded to six."""
     saved[1].save_pretrained(tmp_path)
-    monkeypatch.setattr(Pace, "budget", lambda *_: 48)
     limits = {"max_num_seqs": 7, "max_num_batched_tokens": 48, "enable_prefix_caching": False}
     engine = Local(saved[0] if mtp else tmp_path, mtp, device=device, **limits)
+    fix_pace(engine.scheduler, 48)
     sampling, plans = HOT if mtp else Sampling(logit_bias={3: 30.0}, logprobs=0), []
     starts = [prompt(3 + index, index) for index in range(5)] if mtp else [[3] * 12]
     requests = [plain.request(each, 30 if mtp else 80, sampling) for each in starts]

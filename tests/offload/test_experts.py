@@ -83,7 +83,7 @@ def audit(cache):
     return len(where)
 
 
-def converse(engine, haul_tokens=0):
+def converse(engine, haul_tokens):
     """Long and short prompts together, a turn that resumes, and then a short request alone."""
     rng = random.Random(0)
     prompts = [rng.choices(range(200), k=length) for length in (330, 70, 30)]
@@ -143,18 +143,18 @@ def test_experts_get_an_idle_prefix_s_pages_and_the_prefix_comes_back_whole(fold
 
 
 @pytest.fixture(scope="module", params=["cpu", CUDA])
-def unlike(request, tmp_path_factory):
+def unlike(request, tmp_path_factory, haul_tokens):
     """A GGUF whose layers' experts have three sizes, and its answers with all of them on the device."""
     model = gguf_files.small_model(hidden_size=64, ple_embed_dim=128, moe_intermediate_size=64, num_experts=8)
     types = "Q4_0", "Q8_0", "IQ4_NL", "F16", "Q4_0"
     tensors, _ = gguf_files.quantised(model, lambda name, _: "exps" in name and types[int(name.split(".")[1])])
     file = gguf_files.write(tmp_path_factory.mktemp("unlike") / "model.gguf", gguf_files.keys_of(model), tensors)
-    return file, request.param, converse(Local(file, **planned(file, None, device=request.param)))
+    return file, request.param, converse(Local(file, **planned(file, None, device=request.param)), haul_tokens)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["some never leave", "all fit while idle", "files"])
-def test_layers_of_unlike_sizes_give_the_same_bits_and_take_only_their_own_bytes(unlike, name):
+def test_layers_of_unlike_sizes_give_the_same_bits_and_take_only_their_own_bytes(unlike, haul_tokens, name):
     file, device, expected = unlike
     engine = Local(file, **planned(file, SPLITS[name], device=device))
     cache, seen = engine.runner.stage.expert_cache, []
@@ -166,7 +166,7 @@ def test_layers_of_unlike_sizes_give_the_same_bits_and_take_only_their_own_bytes
         seen.append(audit(cache))
 
     engine.after_launch = check
-    assert converse(engine) == expected
+    assert converse(engine, haul_tokens) == expected
     assert min(seen) < max(seen)
     if device == "cpu":  # a card pads rows of 64 columns, which no real model has
         stacks = (stack for layer in open_checkpoint(str(file)).inventory.experts[:4] for stack in layer.values())

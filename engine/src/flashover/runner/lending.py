@@ -32,7 +32,7 @@ class Lending:
         self._page_floors = [-page for page, _ in berths]  # negated, so that they rise
         self._in_pages_held = 0
         self._latest_workspace = 0  # berths' worth that the latest step needed
-        self._missing = 0  # experts that have no berth beside the latest step's workspace
+        self._missing = 0  # experts that have no berth beside the workspace that steps hold
         self._piece = max(1, min(_PIECE // store.record, split.workspace // 4))
         self._most_pieces = (
             (split.workspace + experts.staging_room(split.staging, store.sizes)) // self._piece * split.borrows

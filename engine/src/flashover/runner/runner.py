@@ -116,7 +116,7 @@ class Runner:
                 if decoding:
                     self._decode(step, pending, constrain, on_card)
                 elif tokens:
-                    self._prefill(step, pending, constrain, on_card)
+                    self._prefill(step, tokens, pending, constrain, on_card)
                 elif self.stage.last and step.rows:
                     constrain()
                     pending.add_tokens(*self.lanes.decode.redraw([row.slot for row in step.rows]))
@@ -157,9 +157,11 @@ class Runner:
         if self._tally:
             self._tally.add_tokens()
 
-    def _prefill(self, step: StepPlan, pending: PendingStep, constrain: Callable[[], None], on_card: bool) -> None:
+    def _prefill(
+        self, step: StepPlan, tokens: int, pending: PendingStep, constrain: Callable[[], None], on_card: bool
+    ) -> None:
         lane, rows = self.lanes.prefill, step.rows
-        streams = self.world.pipe.receive(lane.new_streams(sum(row.count for row in rows)))
+        streams = self.world.pipe.receive(lane.new_streams(tokens))
         pasting, longest = self._pasting((step.viewing or _NO_VIEWING).pastes), self.lanes.slots.longest(rows)
         streams = lane.run(rows, streams, longest, pending, constrain, on_card, pasting, len(step.round))
         if not self.stage.last:

@@ -48,6 +48,7 @@ class _Shares:
     leg: Leg | None
     admissions: dict[Sequence, Admission]
     viewing: Viewing | None
+    looking: int  # its cost, in prompt tokens
 
     @property
     def empty(self) -> bool:
@@ -226,7 +227,8 @@ class Scheduler:
         readers, leg = ([], None) if timing else hauling.plan(readers, paced, bool(decoding), bool(looking))
         _learn(decoding)
         verify = self.drafting.to_verify(decoding, budget // 2 if readers else self.limits.step_tokens)
-        return _Shares(decoding, verify, deal(readers, budget - verify * len(decoding)), leg, admissions, viewing)
+        chunks = deal(readers, budget - verify * len(decoding))
+        return _Shares(decoding, verify, chunks, leg, admissions, viewing, looking)
 
     def _plan(self) -> StepPlan | None:
         shares, tiers, hauling = self._share_out(), self._tiers, self._hauling
@@ -256,7 +258,7 @@ class Scheduler:
             beside, tiers.copies, tiers.files, viewing, len(shares.chunks), leg,
         )  # fmt: skip
         tiers.copies, tiers.files = [], []
-        tokens, looking = shares.prompt_tokens, viewing.cost if viewing else 0
+        tokens, looking = shares.prompt_tokens, shares.looking
         delayed = self._is_delayed(plan, tokens)
         flight = _Flight(owners, bool(shares.decoding), drafts, tokens, self._clock(), read, looking, delayed, leg)
         self._in_flight.append(flight)

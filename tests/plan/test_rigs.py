@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,14 @@ def test_cards_that_nearly_hold_the_model_have_the_whole_context_and_drafts(gpus
     assert found["max_model_len"] == WHOLE and found["speculative_tokens"] > 0
     assert found["max_num_batched_tokens"] >= 2048 and found["ple"]["file"] == 0
     assert found["experts"]["device"] > 0.95 * found["experts"]["total"] > found["experts"]["least_device"]
+
+
+@pytest.mark.parametrize("link, halved", [(50e9, False), (4e9, True)])
+def test_a_step_pushes_experts_out_only_where_the_link_brings_them_back_in_time(link, halved):
+    """A step of 8,192 pushes out 0.7 GB, and one of 4,096 none. A second step reads the experts again, in 20 ms."""
+    (card,) = expected_devices(read_cards("h100"), HOSTS[128])
+    found = plan(CENSUS, [replace(card, link=link)], Settings(gpu_memory_utilization=0.975))
+    assert found.capacity.drafts == 4 and (found.capacity.step_tokens < 8192) == halved
 
 
 def test_drafts_are_left_out_where_their_misses_cost_more_than_they_gain():

@@ -43,14 +43,17 @@ def least_split(footprint: RankFootprint, settings: Settings) -> ExpertSplit | N
 
 
 def wanted_step(footprints: Sequence[RankFootprint], budgets: Sequence[int], card: RankDevice, usual: int) -> int:
-    """A step pays for every missing expert, so it should compute for as long as those take to arrive."""
+    """A step pays for every missing expert, so it should compute for as long as those take to arrive.
+
+    Where none is missing, it is halved only if the experts that it pushes out cost more than a second step.
+    """
     step = usual
     for own, budget in zip(footprints, budgets, strict=True):
-        spare = budget - sum(replace(own, experts=None).fixed.values())
+        spare = _spare(own, budget)
         if own.experts and not own.experts.borrows:
             spare = (own.experts.berths - len(own.layers) * own.held) * own.record
-        if spare > 0:  # a larger step would push experts out
-            while step > GOOD_STEP and own.text_workspace(step) > WORKSPACE_SHARE * spare:
+        if spare > 0:
+            while step > GOOD_STEP and 2 * _overhead(own, card, spare, step // 2) < _overhead(own, card, spare, step):
                 step //= 2
             continue
         rate = _PRODUCT_SHARE * card.products
@@ -59,6 +62,17 @@ def wanted_step(footprints: Sequence[RankFootprint], budgets: Sequence[int], car
                 break
             step *= 2
     return step
+
+
+def _spare(footprint: RankFootprint, budget: int) -> int:
+    """What would be left beside the weights, if all the experts were on the card."""
+    return budget - sum(replace(footprint, experts=None).fixed.values())
+
+
+def _overhead(footprint: RankFootprint, card: RankDevice, spare: int, tokens: int) -> float:
+    """The seconds in which a step reads every expert, and fetches those that its workspace pushed off the card."""
+    pushed = replace(footprint, experts=None).workspace(tokens) + (SLOTS + 1) * footprint.slot - spare
+    return len(footprint.layers) * footprint.held * footprint.record / card.bandwidth + max(0, pushed) / card.link
 
 
 def with_staging(footprint: RankFootprint, berths: int) -> RankFootprint:
@@ -150,11 +164,9 @@ def _choices(
 ) -> Iterator[tuple[Capacity, Sequence[RankFootprint]]]:  # fmt: skip
     """Yield capacities, from the fastest to the leanest, each with as many pages as fit."""
     positions, size = footprints[0].census.config.positions, least.page_size
-    # What would be left beside all the experts goes to sequences, in the usual shares.
-    rooms = [
-        (own, budget - sum(replace(own, experts=None).fixed.values()) - own.workspace(step))
-        for own, budget in zip(footprints, budgets, strict=True)
-    ]
+    # What would be left beside all the experts goes to sequences, in the usual shares. A large step borrows the rest.
+    spares = [(own, _spare(own, budget)) for own, budget in zip(footprints, budgets, strict=True)]
+    rooms = [(own, spare - min(own.workspace(step), int(WORKSPACE_SHARE * spare))) for own, spare in spares]
     slots = min(MOST_SLOTS, max(SLOTS, min(room // SLOT_PARTS // own.slot - 1 for own, room in rooms)))
     snapshots = min(MOST_SNAPSHOTS, max(snapshots, min(room // SNAPSHOT_PARTS // own.snapshot for own, room in rooms)))
     steps = [each for halvings in range(8) if (each := step >> halvings) >= experts.SMALL_STEP]

@@ -25,9 +25,14 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def kernels():
+def card():
     """On a CPU, Triton's interpreter runs the tiles of a large card."""
-    return triton_kernels(Card.of(DEVICE) if GPU else Card(processors=4, shared_memory=227 << 10, tensor_cores=True))
+    return Card.of(DEVICE) if GPU else Card(processors=4, shared_memory=227 << 10, tensor_cores=True)
+
+
+@pytest.fixture(scope="session")
+def kernels(card):
+    return triton_kernels(card)
 
 
 @pytest.fixture

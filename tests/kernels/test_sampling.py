@@ -10,6 +10,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from flashover.kernels.gpu.sampling import find_bounds
 from flashover.kernels.operands import SamplingState, Sequences
 from tests.kernels.cases import CONFIG, DEVICE, GPU, TWINS, clone, randn
 
@@ -58,6 +59,27 @@ def test_the_kernel_draws_the_tokens_of_its_twin(kernels, whole_numbers):
         arguments = logits.round() if whole_numbers else logits, slots, slots + position
         assert torch.equal(kernels.sample(*arguments, ours), TWINS.sample(*arguments, state))
     assert torch.equal(ours.seen, state.seen)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("likeliest", ["apart", "together", "tied", "alone"])
+def test_the_cutoff_keeps_the_tokens_that_transformers_keeps(card, likeliest):
+    """A trained model's likeliest tokens are often neighbours, so that many lie above the other groups' maxima."""
+    filters = [(1, 1), (20, 0.95), (20, 1), (40, 0.5), (64, 0.99), (65, 0.9), (200, 0.9)]
+    groups = 2048 if GPU else 256
+    state, slots = make_state([(1.5, top_k, top_p, 0, 0, 0, 1) for top_k, top_p in filters], 1)
+    logits = randn(len(slots), 128 * groups)
+    if likeliest == "together":
+        logits[:, :300] += 5
+    elif likeliest == "tied":
+        logits = logits.clamp(max=2)
+    elif likeliest == "alone":
+        logits[:, 7:] = -torch.inf
+    bounds = find_bounds(card, slots, state.knobs, logits, logits.view(-1, groups, 128).amax(2), logits.shape[1])
+    for (top_k, top_p), row, (peak, cut) in zip(filters[::-1], logits, bounds, strict=True):
+        kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, row[None].double() / 1.5))[0] > -torch.inf
+        assert peak == row.max()
+        assert torch.equal(row >= cut, row >= row[kept].min())  # where transformers parts equal logits, all stay
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

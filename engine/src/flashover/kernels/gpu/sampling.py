@@ -1,7 +1,7 @@
 """Sampling without a sort: the filters become one cutoff, and the draw is the largest logit plus Gumbel noise.
 
 The vocabulary is cut into groups. The k likeliest tokens lie in the groups with the k highest maxima, so the search
-for the cutoff reads only those.
+for the cutoff reads only those. A usual top-k leaves so few tokens that each can be compared with all the others.
 """
 
 import triton
@@ -16,6 +16,7 @@ from flashover.kernels.operands import SamplingState, Sequences
 from flashover.kernels.twins import sampling as twin
 
 _GROUP, _GROUPS_AT_ONCE = constexpr(128), constexpr(32)
+_FEW = constexpr(128)  # logits that are compared in pairs
 _STRIDE, _FIRST_MIX, _SECOND_MIX = map(constexpr, (twin.STRIDE, twin.FIRST_MIX, twin.SECOND_MIX))
 _LARGEST = constexpr(3.4028234663852886e38)
 
@@ -61,6 +62,13 @@ def _from_ordered(bits: Val) -> Val:
 
 
 @triton.jit
+def _load_live(penalised: Ptr, live: Ptr, start: Val, count: Val) -> Val:
+    entry = start + tl.arange(0, _GROUPS_AT_ONCE)[:, None]
+    tokens = tl.load(live + entry, entry < count, 0) * _GROUP + tl.arange(0, _GROUP)[None, :]
+    return tl.load(penalised + tokens, entry < count, -float("inf"))
+
+
+@triton.jit
 def _weight_from(
     cut: Val, penalised: Ptr, live: Ptr, count: Val, peak: Val, temperature: Val, MASS: constexpr
 ) -> tuple[Val, Val, Val]:
@@ -71,9 +79,7 @@ def _weight_from(
     total = tl.zeros((_GROUPS_AT_ONCE, _GROUP), tl.float32)
     kept, dropped = total + float("inf"), total - float("inf")
     for start in range(0, count, _GROUPS_AT_ONCE):
-        entry = start + tl.arange(0, _GROUPS_AT_ONCE)[:, None]
-        tokens = tl.load(live + entry, entry < count, 0) * _GROUP + tl.arange(0, _GROUP)[None, :]
-        z = tl.load(penalised + tokens, entry < count, -float("inf"))
+        z = _load_live(penalised, live, start, count)
         total += tl.where(z >= cut, tl.exp((z - peak) / temperature) if MASS else 1.0, 0.0)
         kept, dropped = (
             tl.where(z >= cut, tl.minimum(kept, z), kept),
@@ -112,36 +118,78 @@ def _list_live(live: Ptr, highest: Val, cut: Val) -> Val:
 
 
 @triton.jit
+def _highest_of_few(low: Val, wanted: Val, z: Val, weights: Val) -> Val:
+    """As `_highest_cut`, for logits that are at hand, with no search."""
+    above = tl.sum(tl.where(z[:, None] >= z[None, :], weights[:, None], 0.0), 0)
+    return tl.max(tl.where((above >= wanted) & (z > low), z, low))
+
+
+@triton.jit
+def _bound_for(top_k: Val, highest: Val, low: Val, peak: Val) -> Val:
+    """Return a cut that at least `top_k` groups reach, and usually not many more."""
+    hands: constexpr = min(_FEW, highest.shape[0])
+    if 2 * top_k <= hands:
+        best = tl.max(tl.reshape(highest, (highest.shape[0] // hands, hands)), 0)
+        cut = _highest_of_few(low, top_k, best, tl.full((hands,), 1.0, tl.float32))
+    else:
+        below, above = ordered_bits(low).to(tl.int64), ordered_bits(peak).to(tl.int64)
+        while below < above:
+            middle = below + above + 1 >> 1
+            reached = tl.sum((highest >= _from_ordered(middle)).to(tl.float32))
+            below = tl.where(reached >= top_k, middle, below)
+            above = tl.where(reached >= top_k, tl.where(2 * reached > 3 * top_k, above, middle), middle - 1)
+        cut = _from_ordered(below)
+    return cut
+
+
+@triton.jit
+def _list_few(few: Ptr, cut: Val, penalised: Ptr, live: Ptr, count: Val) -> Val:
+    """List the logits at or above the cut, as far as there is room, and return their number."""
+    found = 0
+    for start in range(0, count, _GROUPS_AT_ONCE):
+        z = tl.reshape(_load_live(penalised, live, start, count), (_GROUPS_AT_ONCE * _GROUP,))
+        kept = (z >= cut).to(tl.int32)
+        place = found + tl.cumsum(kept, 0) - 1
+        tl.store(few + place, z, (kept > 0) & (place < _FEW))
+        found += tl.sum(kept)
+    tl.debug_barrier()
+    return found
+
+
+@triton.jit
 def _find_cutoff(
-    CARD: constexpr, slots: Ptr, knobs: Ptr, penalised: Ptr, maxima: Ptr, live: Ptr, bounds: Ptr, V: constexpr,
-    GROUPS: constexpr,
+    CARD: constexpr, slots: Ptr, knobs: Ptr, penalised: Ptr, maxima: Ptr, live: Ptr, few: Ptr, bounds: Ptr,
+    V: constexpr, GROUPS: constexpr,
 ) -> None:  # fmt: skip
-    """Write the row's highest logit and the lowest that top-k and top-p keep."""
-    begin(CARD)
     row, group = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(GROUPS))
     knobs, penalised, live = knobs + 7 * tl.load(slots + row), penalised + row * GROUPS * _GROUP, live + row * GROUPS
     temperature, top_k, top_p = tl.load(knobs), tl.load(knobs + 1), tl.load(knobs + 2)
+    begin(CARD)
     highest = tl.load(maxima + row * GROUPS + group, group < GROUPS, -float("inf"))
     peak, cut = tl.max(highest), tl.full((), -_LARGEST, tl.float32)
     by_count = (top_k > 0) & (top_k < V)
     if (temperature > 0) & (by_count | (top_p < 1)):
-        if by_count:  # any bound that leaves k groups will do, so this search stops early
-            below, above = ordered_bits(cut).to(tl.int64), ordered_bits(peak).to(tl.int64)
-            while below < above:
-                middle = below + above + 1 >> 1
-                reached = tl.sum((highest >= _from_ordered(middle)).to(tl.float32))
-                below = tl.where(reached >= top_k, middle, below)
-                above = tl.where(reached >= top_k, tl.where(2 * reached > 3 * top_k, above, middle), middle - 1)
-            cut = _from_ordered(below)
-        count = _list_live(live, highest, cut)
         if by_count:
-            cut = _highest_cut(cut, top_k, penalised, live, count, peak, temperature, False)
-        if top_p < 1:
-            mass = _weight_from(cut, penalised, live, count, peak, temperature, True)[0]
-            if not by_count:  # tokens this unlikely hold, all together, under half of the mass that top-p drops
-                cut = tl.maximum(cut, peak + temperature * tl.log((1 - top_p) * mass / (2 * V)))
-                count = _list_live(live, highest, cut)
-            cut = _highest_cut(cut, top_p * mass, penalised, live, count, peak, temperature, True)
+            cut = _bound_for(top_k, highest, cut, peak)
+        count, found = _list_live(live, highest, cut), _FEW + 1
+        if by_count & (count <= _FEW):
+            found = _list_few(few + row * _FEW, cut, penalised, live, count)
+        if found <= _FEW:
+            place = tl.arange(0, _FEW)
+            z = tl.load(few + row * _FEW + place, place < found, -float("inf"))
+            cut = _highest_of_few(cut, top_k, z, tl.full((_FEW,), 1.0, tl.float32))
+            if top_p < 1:
+                masses = tl.where(z >= cut, tl.exp((z - peak) / temperature), 0.0)
+                cut = _highest_of_few(cut, top_p * tl.sum(masses), z, masses)
+        else:
+            if by_count:
+                cut = _highest_cut(cut, top_k, penalised, live, count, peak, temperature, False)
+            if top_p < 1:
+                mass = _weight_from(cut, penalised, live, count, peak, temperature, True)[0]
+                if not by_count:  # tokens this unlikely hold, all together, under half of the mass that top-p drops
+                    cut = tl.maximum(cut, peak + temperature * tl.log((1 - top_p) * mass / (2 * V)))
+                    count = _list_live(live, highest, cut)
+                cut = _highest_cut(cut, top_p * mass, penalised, live, count, peak, temperature, True)
     tl.store(bounds + 2 * row, peak)
     tl.store(bounds + 2 * row + 1, cut)
 
@@ -167,9 +215,12 @@ def _draw(
     row, size = tl.program_id(1).to(tl.int64), _GROUPS_AT_ONCE * _GROUP
     slot, token = tl.load(slots + row), tl.program_id(0) * size + tl.arange(0, _GROUPS_AT_ONCE * _GROUP)
     z, temperature = tl.load(penalised + row * GROUPS * _GROUP + token), tl.load(knobs + 7 * slot)
-    if temperature > 0:
-        scaled = (z - tl.load(bounds + 2 * row)) / temperature
-        kept = (z >= tl.load(bounds + 2 * row + 1)) & (scaled >= tl.log(tl.load(knobs + 7 * slot + 3)))
+    peak, cut = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
+    if tl.max(z) < cut:  # as for most tiles under a top-k, and the noise takes most of the time
+        z = tl.full(z.shape, -float("inf"), tl.float32)
+    elif temperature > 0:
+        scaled = (z - peak) / temperature
+        kept = (z >= cut) & (scaled >= tl.log(tl.load(knobs + 7 * slot + 3)))
         key = _scramble(_scramble(tl.load(seeds + slot)) + tl.load(positions + row).to(tl.int64) * _STRIDE)
         bits = _scramble(key + token.to(tl.int64) * _STRIDE)
         f = tl.minimum((_shift(bits, 1).to(tl.float32) + 0.5) * 2.0**-63, 1 - 2.0**-24)
@@ -195,6 +246,14 @@ def _decide(
         tl.atomic_add(seen + tl.load(slots + row).to(tl.int64) * V + token, 2, finite, sem="relaxed")
 
 
+def find_bounds(card: Card, slots: Tensor, knobs: Tensor, penalised: Tensor, maxima: Tensor, vocabulary: int) -> Tensor:
+    """Return each row's highest logit, and the lowest that top-k and top-p keep."""
+    rows, groups = maxima.shape
+    live, few, bounds = slots.new_empty(rows, groups), maxima.new_empty(rows, _FEW.value), maxima.new_empty(rows, 2)
+    card.launch(_find_cutoff, (rows,), slots, knobs, penalised, maxima, live, few, bounds, vocabulary, groups, warps=8)
+    return bounds
+
+
 def sample(
     card: Card, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState,
     drafted: Sequences | None = None,
@@ -202,16 +261,15 @@ def sample(
     rows, vocabulary = logits.shape
     tiles = cdiv(vocabulary, _GROUPS_AT_ONCE.value * _GROUP.value)
     groups = tiles * _GROUPS_AT_ONCE.value
-    penalised, maxima, bounds, scores = (logits.new_empty(rows, n) for n in (groups * _GROUP.value, groups, 2, tiles))
-    live, winners, tokens = slots.new_empty(rows, groups), slots.new_empty(rows, tiles), slots.new_empty(rows)
-    knobs = state.knobs
+    penalised, maxima, scores = (logits.new_empty(rows, n) for n in (groups * _GROUP.value, groups, tiles))
+    winners, tokens, knobs = slots.new_empty(rows, tiles), slots.new_empty(rows), state.knobs
     history, lengths = (drafted.history, drafted.lengths) if drafted else (None, None)
     history_width, masks = (0 if x is None else x.shape[1] for x in (history, state.allowed))
     card.launch(
         _penalise, (tiles, rows), logits, slots, positions, knobs, state.seen, state.bias, state.allowed, history,
         lengths, penalised, maxima, history_width, vocabulary, groups, masks, warps=8,
     )  # fmt: skip
-    card.launch(_find_cutoff, (rows,), slots, knobs, penalised, maxima, live, bounds, vocabulary, groups, warps=8)
+    bounds = find_bounds(card, slots, knobs, penalised, maxima, vocabulary)
     card.launch(
         _draw, (tiles, rows), slots, positions, knobs, state.seeds, penalised, bounds, scores, winners, groups, warps=16
     )

@@ -66,6 +66,16 @@ def test_routing(kernels, dtype, tokens, config):
     assert_close(found.shared, expected.shared, dtype)
 
 
+def test_favoured_experts_are_chosen_and_keep_their_shares(kernels):
+    config = replace(CONFIG.experts, count=40)
+    parts, favoured = random_parts(3, config), randn(3, config.count).topk(config.active).indices.short()
+    logits = parts.sum(0).gather(1, favoured.long()).sort(descending=True)
+    for each in kernels, TWINS:
+        routing = each.route(parts, config, parts.new_zeros(config.count, dtype=torch.int32), torch.float16, favoured)
+        assert routing.experts.tolist() == favoured.gather(1, logits.indices).tolist()
+        assert_close(routing.weights, logits.values.softmax(1), torch.float32)
+
+
 def test_zeros_of_either_sign_tie(kernels):
     config = replace(CONFIG.experts, count=13)
     parts = random_parts(1, config).zero_()

@@ -26,7 +26,7 @@ def test_the_engine_routes_and_accepts_as_imposed(saved):
     imposer, stage, rounds = Imposer(engine.runner.lanes, Imposed("mixed", True)), engine.runner.stage, []
 
     def check(plan):
-        chosen = imposer._chosen.transpose(0, 1).flatten(1)
+        chosen = imposer._chosen.flatten(1)
         assert torch.equal(stage.expert_counts, torch.stack([each.bincount(minlength=8) for each in chosen]))
         rounds.append(plan.verify)
 

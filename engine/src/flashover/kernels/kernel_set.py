@@ -140,7 +140,9 @@ class Attend(Protocol):
 
 
 class Route(Protocol):
-    def __call__(self, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype) -> Routing: ...
+    def __call__(
+        self, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype, favoured: Tensor | None = None
+    ) -> Routing: ...
 
 
 class ArrangeExperts(Protocol):

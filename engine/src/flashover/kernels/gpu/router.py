@@ -10,23 +10,31 @@ from flashover.kernels.gpu.card import Card
 from flashover.kernels.gpu.common import Ptr, begin, ordered_bits, silu, sum_parts
 from flashover.kernels.gpu.sizes import cdiv, power_of_2
 from flashover.kernels.operands import Routing
+from flashover.kernels.twins.experts import LEAD
 from flashover.spec.config import ExpertsConfig
 
+_LEAD = constexpr(LEAD)
 _UNGROUPED = 4  # so few tokens rarely share an expert, and are faster without the lists of members
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["favoured"])
 def _route(
-    CARD: constexpr, parts: Ptr, experts: Ptr, weights: Ptr, shared: Ptr, counts: Ptr, members: Ptr, C: constexpr,
-    PARTS: constexpr, STRIDE: constexpr, TILE: constexpr,
+    CARD: constexpr, parts: Ptr, experts: Ptr, weights: Ptr, shared: Ptr, counts: Ptr, members: Ptr, favoured: Ptr,
+    C: constexpr, PARTS: constexpr, STRIDE: constexpr, TILE: constexpr,
 ) -> None:  # fmt: skip
     """A token's first program routes it, and the others take a tile of the shared expert each."""
-    begin(CARD)
     token, tokens, job = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     parts += token * STRIDE
     if job == 0:
         expert, choice = tl.arange(0, triton.next_power_of_2(C.count)), tl.arange(0, triton.next_power_of_2(C.active))
+        if favoured is not None:
+            leads = tl.zeros(expert.shape, tl.float32)
+            for place in tl.static_range(constexpr(C.active)):
+                leads = tl.where(expert == tl.load(favoured + token * C.active + place), _LEAD, leads)
+        begin(CARD)
         logits = sum_parts(parts + expert, expert < C.count, tokens * STRIDE, PARTS)
+        if favoured is not None:
+            logits += leads
         # Comparing integers gives distinct, valid experts even if a logit is NaN. Minus zero ties with zero.
         taken: constexpr = -(2**31)
         ranks = tl.where(logits == 0, 0, tl.maximum(ordered_bits(logits), taken + 1))
@@ -52,6 +60,7 @@ def _route(
         if members is not None:
             tl.store(members + chosen * tokens + arrival, pair, real)
     else:
+        begin(CARD)
         columns = (job - 1) * TILE + tl.arange(0, TILE)
         inside = columns < C.shared_width
         gate = sum_parts(parts + C.count + columns, inside, tokens * STRIDE, PARTS)
@@ -60,7 +69,9 @@ def _route(
         tl.store(shared + token * C.shared_width + columns, share * silu(gate) * up, inside)
 
 
-def route(card: Card, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype) -> Routing:
+def route(
+    card: Card, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype, favoured: Tensor | None = None
+) -> Routing:
     tokens = parts.shape[1]
     tile = 128 if tokens <= 256 else min(1024, power_of_2(config.shared_width))
     routing = Routing(
@@ -72,6 +83,6 @@ def route(card: Card, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtyp
     )
     card.launch(
         _route, (tokens, 1 + cdiv(config.shared_width, tile)), parts, routing.experts, routing.weights,
-        routing.shared, counts, routing.members, config, len(parts), parts.stride(1), tile, warps=1,
+        routing.shared, counts, routing.members, favoured, config, len(parts), parts.stride(1), tile, warps=1,
     )  # fmt: skip
     return routing

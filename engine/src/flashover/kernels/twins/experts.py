@@ -9,13 +9,20 @@ from flashover.offload.records import stack_at
 from flashover.spec.config import ExpertsConfig
 from flashover.weights.packed import Packed
 
+LEAD = 30.0  # added to the favoured experts' logits, which leaves their weights as they were among themselves
 
-def route(parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype) -> Routing:
+
+def route(
+    parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype, favoured: Tensor | None = None
+) -> Routing:
     """Choose each token's experts, with ties to the lower one, and add them to `counts`, which starts at zero.
 
     `parts` holds the router's logits, then the shared expert's gate and up values, then the logit of its weight.
+    The benchmark imposes a routing with `favoured`, [tokens, active].
     """
     logits, gate, up, share = parts.sum(0).split([config.count, config.shared_width, config.shared_width, 1], -1)
+    if favoured is not None:
+        logits.scatter_add_(1, favoured.long(), logits.new_full(favoured.shape, LEAD))
     experts = logits.sort(descending=True, stable=True).indices[:, : config.active]
     weights = logits.softmax(-1).gather(1, experts)
     if config.renormalise:

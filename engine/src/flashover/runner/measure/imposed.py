@@ -1,6 +1,6 @@
 """Gives random weights the routing and the acceptance of real text, for the benchmark. Its answers mean nothing.
 
-Serving runs none of this. In the benchmark it costs one small launch a layer, which is counted in the figures.
+Serving runs none of this. In the benchmark it costs a few small launches a step, which are counted in the figures.
 """
 
 from dataclasses import replace
@@ -24,7 +24,6 @@ from flashover.wire.steps import Admission
 # These weights and correlations were fitted to published counts of the experts that windows of real text touch.
 _WEIGHTS, _CORRELATIONS = (1.1, 1.0), (0.98, 0.7)
 _LENGTH, _AT_ONCE = 8192, 128  # tokens of routing, in which each prompt starts elsewhere, and those drawn at once
-_LEAD = 30.0  # added to the chosen experts' logits, which leaves their weights as they were among themselves
 _COPY = TEXTS.index("copy")
 
 
@@ -65,35 +64,37 @@ class Imposer:
         self._history = lanes.slots.history
         self._accepted = _acceptance(imposed).to(device)
         unimposed = torch.tensor([False, False, True, not imposed.acceptance], device=device)
-        self._imposed = self._accepted.masked_fill(unimposed[:, None], -1).flatten()
+        self._imposed = self._accepted.masked_fill(unimposed[:, None], -1)
         self._least_text = 0 if imposed.texts else len(TEXTS)
         if imposed.acceptance or imposed.texts:
             lanes.decode.imposing = self._imposing
         if imposed.texts and stage.last and lanes.capacity.depth:
-            self._prompt_lengths, self._admit = torch.zeros_like(lanes.slots.lengths), lanes.sampler.admit
+            self._prompt_ends, self._admit = torch.zeros_like(lanes.slots.lengths), lanes.sampler.admit
             lanes.sampler.admit = self._admit_with_length  # type: ignore[method-assign]
             stage.kernels = replace(stage.kernels, sample=partial(self._sample, stage.kernels.sample))
         if imposed.routing == "mixed":
-            self._table = mixed_routing(len(stage.layers), stage.config.experts, _LENGTH, device, stage.indices.start)
-            self._lead, self._advance = torch.full((), _LEAD, device=device), stage.advance
+            table = mixed_routing(len(stage.layers), stage.config.experts, _LENGTH, device, stage.indices.start)
+            self._table, self._advance = table.flatten(0, 1).transpose(0, 1).contiguous(), stage.advance
             stage.advance = self._advance_as_imposed  # type: ignore[method-assign]
             for index, layer in enumerate(stage.layers):
                 layer.experts.kernels = replace(stage.kernels, route=partial(self._route, stage.kernels.route, index))
 
-    def _places(self, batch: Batch, back: Tensor | int = 0) -> Tensor:
-        return (batch.history[:, 0][batch.slots] + batch.positions - back) % _LENGTH
+    def _places(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return each token's place, and its prompt's first token. Indexing would take more launches."""
+        firsts = self._history[:, 0].index_select(0, batch.slots)
+        return (firsts + batch.positions) % _LENGTH, firsts
+
+    def _for_rounds(self, table: Tensor, batch: Batch, places: Tensor, firsts: Tensor) -> Tensor:
+        """Look each row up by its text and by the place of its first token."""
+        width = len(batch.slots) // len(batch.rows)
+        texts = firsts[::width].clamp(self._least_text, len(TEXTS))
+        return table.view(-1).index_select(0, places[::width].add(texts, alpha=_LENGTH))
 
     def _imposing(self, batch: Batch) -> Tensor:
-        width = len(batch.slots) // len(batch.rows)
-        firsts = self._history[:, 0].index_select(0, batch.slots[::width])
-        places = (firsts + batch.positions[::width]) % _LENGTH
-        return self._imposed.index_select(0, places.add_(firsts.clamp(self._least_text, len(TEXTS)), alpha=_LENGTH))
-
-    def _texts(self, slots: Tensor) -> Tensor:
-        return self._history[:, 0][slots].clamp(self._least_text, len(TEXTS))
+        return self._for_rounds(self._imposed, batch, *self._places(batch))
 
     def _admit_with_length(self, admission: Admission, tokens: Tensor) -> None:
-        self._prompt_lengths[admission.slot : admission.slot + 1].fill_(admission.prompt_length)
+        self._prompt_ends[admission.slot : admission.slot + 1].fill_(admission.prompt_length - 1)
         self._admit(admission, tokens)
 
     def _sample(
@@ -104,21 +105,20 @@ class Imposer:
         drawn = sample(logits, slots, positions, state, drafted)
         if state.allowed is None:
             return drawn
-        copied = self._history[slots, (positions + 1 - self._prompt_lengths[slots]).clamp_(min=0)]
-        return torch.where(self._history[:, 0][slots] == _COPY, copied, drawn)
+        sources = (positions - self._prompt_ends.index_select(0, slots)).clamp_(min=0)
+        copied = self._history.view(-1).index_select(0, sources.add_(slots, alpha=self._history.shape[1]))
+        return torch.where(self._history[:, 0].index_select(0, slots) == _COPY, copied, drawn)
 
     def _advance_as_imposed(self, streams: Tensor, batch: Batch, which: slice = EVERY_LAYER) -> Tensor:
-        places = self._places(batch)
+        places, firsts = self._places(batch)
         if batch.verifying:
-            accepted = self._accepted[self._texts(batch.slots), self._places(batch, batch.before)]
-            self._chosen = self._table[(batch.before > accepted).int(), places].int()
-        else:
-            self._chosen = self._table[0, places].int()
+            accepted = self._for_rounds(self._accepted, batch, places, firsts)[:, None]
+            places.add_((batch.before.view(len(accepted), -1) > accepted).view(-1), alpha=_LENGTH)
+        self._chosen = self._table.index_select(1, places)
         return self._advance(streams, batch, which)
 
     def _route(
         self, route: Route, layer: int, parts: Tensor, config: ExpertsConfig, counts: Tensor, dtype: torch.dtype
     ) -> Routing:
-        chosen = self._chosen[: parts.shape[1], layer]  # the warm-up also runs single layers, with fewer tokens
-        parts[0].scatter_add_(1, chosen, self._lead.expand_as(chosen))
-        return route(parts, config, counts, dtype)
+        chosen = self._chosen[layer, : parts.shape[1]]  # the warm-up also runs single layers, with fewer tokens
+        return route(parts, config, counts, dtype, chosen)

@@ -19,7 +19,10 @@ from flashover.spec.config import AttentionConfig, DeltaNetConfig
 
 @dataclass(frozen=True)
 class BlockOutput:
-    """A block's output, still to be added to the streams: `streams[t, s] += gate[t, s] * sum(parts)[t]`."""
+    """A block's output, still to be added to the streams: `streams[t, s] += gate[t, s] * sum(parts)[t]`.
+
+    The streams and the gate must be older than the latest kernel, since the next may read them while that still runs.
+    """
 
     gate: Tensor  # [tokens, streams] float32
     parts: Tensor  # [parts, tokens, hidden]

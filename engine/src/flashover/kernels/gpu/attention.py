@@ -76,9 +76,9 @@ def _attend(
     SPAN: constexpr, GROUP: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
     """With `pieces`, a program takes SPAN of the visible tokens, and leaves its mean and its log mass to `_join`."""
-    begin(CARD)
     token, key_head, start = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2) * SPAN
     stop = tl.minimum(_seen(positions, token, C), start + SPAN)
+    begin(CARD)
     if listed is not None:
         stop = tl.where(tl.load(listed + token) > 0, 0, stop)
     if start < stop:

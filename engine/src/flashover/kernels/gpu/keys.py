@@ -63,7 +63,6 @@ def _store_keys(
     HEADS: constexpr,
 ) -> None:  # fmt: skip
     """A token's programs share out the jobs: keys and values, index queries, the block, then the query heads."""
-    begin(CARD)
     token, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
     pairs: constexpr = C.rotary.features // 2
     kept: constexpr = C.key_heads * C.width
@@ -72,6 +71,7 @@ def _store_keys(
     own_keys = own + 2 * C.heads * C.width
     slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
     place = tl.load(page_table + slot * table_width + position // PAGE).to(tl.int64) * PAGE + position % PAGE
+    begin(CARD)
     if job == 0:
         key_head = tl.arange(0, triton.next_power_of_2(C.key_heads))[:, None]
         k = _turn_heads(own_keys, key_norm, rotation, key_head, C.key_heads, C.width, C.width, pairs, EPSILON)

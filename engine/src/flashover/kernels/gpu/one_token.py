@@ -63,10 +63,13 @@ def _lower_rows(
     weight = tl.load(norm + features, inside, 0.0)
     scale = scaled(tl.full((ROWS,), 1.0, tl.float32), scales, rows, rows < COUNT)
     places = placed(order, rows, rows < COUNT)
-    begin(CARD)
+    if parts is None:
+        begin(CARD)
     x = tl.load(streams + features, inside, 0.0)
     if parts is not None:
-        x += tl.load(gate + stream) * sum_parts(parts + columns, inside, HIDDEN, PARTS)
+        share = tl.load(gate + stream)
+        begin(CARD)
+        x += share * sum_parts(parts + columns, inside, HIDDEN, PARTS)
     tl.store(lowered + part * WIDTH + places, scale * _multiply(CARD, lines, their_steps, x * weight), rows < COUNT)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         tl.store(updated + features, x, inside)

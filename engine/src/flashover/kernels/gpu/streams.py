@@ -24,8 +24,12 @@ def _inject_and_norm(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
     inside = columns < HIDDEN
+    early: constexpr = EACH == 1 and parts is not None
     if normed is not None and EACH == 1:
         scale = tl.load(weight + tl.program_id(1) * HIDDEN + columns, inside)
+    if early:
+        row = token * STREAMS + tl.program_id(1)
+        x, share = tl.load(streams + row * HIDDEN + columns, inside, 0.0), tl.load(gate + row)
     begin(CARD)
     own, stride = token * HIDDEN + columns, tl.num_programs(0).to(tl.int64) * HIDDEN
     if earlier_parts is not None:
@@ -37,11 +41,12 @@ def _inject_and_norm(
         places = (token * STREAMS + stream) * HIDDEN + columns
         if normed is not None and EACH > 1:
             scale = tl.load(weight + stream * HIDDEN + columns, inside)
-        x = tl.load(streams + places, inside, 0.0)
+        if not early:
+            x = tl.load(streams + places, inside, 0.0)
         if earlier_parts is not None:
             x += tl.load(earlier_gate + token * STREAMS + stream) * earlier
         if parts is not None:
-            x += tl.load(gate + token * STREAMS + stream) * y
+            x += (share if early else tl.load(gate + token * STREAMS + stream)) * y
             if not DEFERRED:
                 tl.store(streams + places, x, inside)
         if normed is not None:

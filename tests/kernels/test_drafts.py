@@ -12,6 +12,13 @@ pytestmark = pytest.mark.slow
 
 C = CONFIG.deltanet
 STARTS = {2: 1, 0: 77, 1: 6}  # by slot
+FAULTS = {
+    "query": (0, torch.inf),
+    "key": (C.keys, -torch.inf),
+    "value": (2 * C.keys, torch.inf),
+    "beta": (-C.value_heads - 1, torch.nan),
+    "decay": (-1, torch.nan),
+}
 
 
 def batch_of(counts, chunk):
@@ -62,17 +69,14 @@ def test_one_call_keeps_the_tokens_of_every_layer(kernels):
         assert_close(found, memory, torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("column", "fault"),
-    [(0, torch.inf), (C.keys, -torch.inf), (2 * C.keys, torch.inf), (-C.value_heads - 1, torch.nan), (-1, torch.nan)],
-    ids=["query", "key", "value", "beta", "decay"],
-)
-def test_a_draft_that_is_not_finite_fails_and_spares_the_tokens_before_it(either_set, dtype, column, fault):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_draft_that_is_not_finite_fails_and_spares_the_tokens_before_it(either_set, dtype, fault):
+    column, value = FAULTS[fault]
     projected, weights, state = operands(5, dtype)
     batch, counts = batch_of([5] * 3, 1), torch.tensor([1, 3, 4], dtype=torch.int32, device=DEVICE)
     place, slots = batch.before - counts.repeat_interleave(5), batch.slots[::5].contiguous()
     spoiled, results = projected.clone(), []
-    spoiled[place == 0, column] = fault
+    spoiled[place == 0, column] = value
     for each, inputs in (TWINS, projected), (either_set, spoiled):
         ours, corrections = clone(state), randn(3, 5, C.value_heads, correction_width(C))
         results.append((each.try_deltanet(inputs, weights, ours, corrections, batch), ours.memory))

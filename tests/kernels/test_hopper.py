@@ -11,8 +11,10 @@ from flashover.kernels.int8 import Int8
 from flashover.offload.pinned import HostMemory, map_bytes
 from flashover.offload.records import RecordLayout, new_records, place_of
 from flashover.spec.formats import NVFP4, ExpertFormats
+from tests.kernels import test_drafts
 from tests.kernels.cases import CONFIG, DEVICE, GPU, TWINS, assert_close, randn
 from tests.kernels.test_attention import compare_attention
+from tests.kernels.test_deltanet import compare as compare_deltanet
 from tests.kernels.test_experts import random_parts, random_stack, routed
 
 pytestmark = [
@@ -71,6 +73,26 @@ def test_mixing(hopper, ran, tokens, gates, stored):
 def test_attending(hopper, ran, runs):
     compare_attention(hopper, BF16, runs)
     assert ran == {"many_attend"}
+
+
+@pytest.mark.parametrize("runs", [[(0, 700)], [(5, 63), (9, 1), (0, 2), (1, 64), (70, 257)]])
+def test_deltanet_over_chunks(hopper, ran, runs):
+    compare_deltanet(hopper, BF16, runs)
+    assert ran == {"many_deltanet"}
+
+
+@pytest.mark.parametrize("gate", ["sigmoid", "silu"])
+@pytest.mark.parametrize("kept", [[1, 2, 2], [4, 1, 2], [5, 1, 3], [8, 7, 1]])
+def test_trying_drafts(hopper, ran, kept, gate, monkeypatch):
+    monkeypatch.setattr(test_drafts, "C", replace(CONFIG.deltanet, gate=gate))
+    test_drafts.test_trying_and_keeping_is_running_the_kept_tokens_alone(hopper, BF16, kept)
+    assert ran == {"few_deltanet"}
+
+
+@pytest.mark.parametrize("fault", test_drafts.FAULTS)
+def test_a_draft_that_is_not_finite(hopper, ran, fault):
+    test_drafts.test_a_draft_that_is_not_finite_fails_and_spares_the_tokens_before_it(hopper, BF16, fault)
+    assert ran == {"few_deltanet"}
 
 
 def stacks_for(count):

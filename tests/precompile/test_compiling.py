@@ -38,7 +38,7 @@ FILLS = {  # the type, the experts' formats, and the tensor-parallel widths
 ON_TENSOR_CORES = {"dense", "mix", "grouped_experts", "attend", "score", "within_chunks", "across_chunks"}
 REPLACED = {"_mix", "_grouped", "_attend", "_score", "_within_chunks", "_across_chunks", "_step", "_try"}
 ON_LARGE_CARDS = {"_unite", "_attend_together"}
-WITH_WARPGROUPS = {"many_experts", "many_mix", "many_attend"}
+WITH_WARPGROUPS = {"many_experts", "many_mix", "many_attend", "many_deltanet"}
 STACKS = {"_place": 32}  # bytes that are no spill: the library's sine reduces large angles in an array
 SUMS = {"_add_parts", "_sum_with_peers"}  # tests/comm compiles these
 
@@ -129,7 +129,8 @@ def test_every_triton_kernel_fits_the_shared_memory(filled, architecture):
     entries = filled[1](architecture)
     assert [entry.name for entry in entries if triton_shared_memory(entry) > CARDS[architecture].shared_memory] == []
     own = cuda_kernel_names(hopper) | ON_LARGE_CARDS if architecture == "sm90" else set()
-    assert {entry.name for entry in entries} == triton_kernel_names() - ON_LARGE_CARDS | own
+    replaced = {"_across_chunks"} if architecture == "sm90" else set()
+    assert {entry.name for entry in entries} == triton_kernel_names() - ON_LARGE_CARDS - replaced | own
 
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942"])

@@ -184,24 +184,33 @@ def _finish(
     tl.store(out, gated_norm(o, z, tl.load(norm + value), C, EPSILON), inside)
 
 
-def through_chunks(
-    card: Card, projected: Tensor, mixed: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: Batch,
-    out: Tensor,
-) -> None:  # fmt: skip
-    """Advance the state by the convolved tokens, `mixed`, and write their output before its norm."""
+def within_chunks(
+    card: Card, projected: Tensor, mixed: Tensor, weights: DeltaNetWeights, batch: Batch
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what does not depend on the state: the two square matrices, and G."""
     config, tokens, heads = weights.config, len(mixed), weights.config.value_heads
     solvers, readers = projected.new_empty(2, tokens, heads, CHUNK)
     decays = projected.new_empty(tokens, heads, dtype=torch.float32)
-    depth, values, warps, stages = chunk_tile(card, projected.dtype)
+    depth, _, warps, _ = chunk_tile(card, projected.dtype)
     card.launch(
         _within_chunks, (heads, len(batch.chunks)), projected, mixed, weights.rate, weights.bias, batch.chunks, solvers,
         readers, decays, config, CHUNK, min(depth, config.key_width), warps=warps,
         registers=168 if warps == 4 else 0,  # so that three programs share a processor
     )  # fmt: skip
+    return solvers, readers, decays
+
+
+def through_chunks(
+    card: Card, projected: Tensor, mixed: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: Batch,
+    out: Tensor,
+) -> None:  # fmt: skip
+    """Advance the state by the convolved tokens, `mixed`, and write their output before its norm."""
+    config, squares = weights.config, within_chunks(card, projected, mixed, weights, batch)
+    _, values, warps, stages = chunk_tile(card, projected.dtype)
     values = min(values, config.value_width)
     stages = card.stages(stages, CHUNK * (2 * config.key_width + 2 * CHUNK + values) * projected.itemsize)
     card.launch(
-        _across_chunks, (config.value_width // values, heads, len(batch.rows)), mixed, solvers, readers, decays,
+        _across_chunks, (config.value_width // values, config.value_heads, len(batch.rows)), mixed, *squares,
         state.memory, out, batch.rows, batch.slots, batch.positions, config, CHUNK, values, warps=warps, stages=stages,
     )  # fmt: skip
 
@@ -226,8 +235,8 @@ def deltanet(
 
     mixed = projected.new_empty(tokens, config.channels)
     card.launch(
-        _convolve, (cdiv(config.channels, config.key_width), cdiv(tokens, 16)), projected, state.ring,
-        weights.taps, mixed, batch.slots, batch.positions, batch.before, tokens, config, length, 16,
+        _convolve, (cdiv(config.channels, config.key_width), cdiv(tokens, 32)), projected, state.ring,
+        weights.taps, mixed, batch.slots, batch.positions, batch.before, tokens, config, length, 32, warps=8,
     )  # fmt: skip
     remember(card, projected, state.ring, batch)
     through_chunks(card, projected, mixed, weights, state, batch, out)

@@ -41,6 +41,10 @@ INLINE uint4 load_once(const void* from) {
 INLINE void copy(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+INLINE void copy_or_clear(void* to, const void* from, bool real) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(16 * real) : "memory");
+}
 INLINE void copy_once(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
                ::"r"(shared_address(to)), "l"(from), "l"(first_to_leave()) : "memory");

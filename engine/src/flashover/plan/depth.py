@@ -22,7 +22,7 @@ def most_drafts(drafts: int, only_lookups: bool = False) -> int:
 def depths(slots: int, step_tokens: int, drafts: int, only_lookups: bool = False) -> dict[int, list[int]]:
     """For each size of step, the rising numbers of drafts that its rows can have.
 
-    Each costs graphs, and near the best depth the rate hardly changes, so there are few.
+    Each costs graphs, and near the best depth the rate changes little, so there are few. A lone sequence has one more.
     """
     found = {}
     for size in step_sizes(slots):
@@ -31,7 +31,8 @@ def depths(slots: int, step_tokens: int, drafts: int, only_lookups: bool = False
         if only_lookups:
             found[size] = sorted({0, min(DEFAULT_DRAFTS, looked_up), looked_up})
         else:
-            found[size] = sorted({0, min(drafts, room) // 2, min(drafts, room), looked_up})
+            quarters = (2, 3, 4) if size == 1 else (2, 4)
+            found[size] = sorted({0, *(min(drafts, room) * each // 4 for each in quarters), looked_up})
     return found
 
 

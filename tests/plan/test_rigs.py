@@ -130,6 +130,23 @@ def test_a_step_pushes_experts_out_only_where_the_link_brings_them_back_in_time(
     assert found.capacity.drafts == 4 and (found.capacity.step_tokens < 8192) == halved
 
 
+@pytest.mark.parametrize("gpus, gib", [("rtx3090", 0), ("rtx3090", 2), ("rtx5090", 10)])
+def test_a_cache_of_a_given_size_leaves_the_whole_context_where_it_fits(gpus, gib):
+    assert described(gpus, expert_device_memory=gib * GIB, max_model_len=WHOLE)["max_num_seqs"] >= 4
+    assert described(gpus, expert_device_memory=gib * GIB)["max_model_len"] == WHOLE
+
+
+@pytest.mark.parametrize("gib", [5, 7])
+def test_one_sequence_may_fill_the_pages_beside_a_cache_of_a_given_size(gib):
+    found = described("rtx3090", expert_device_memory=gib * GIB)
+    assert found["max_model_len"] == found["context_tokens"] < WHOLE
+
+
+def test_8_bit_keys_say_so_where_their_room_goes_to_reading_prompts():
+    arguments = ["plan", "synthetic:iq4_xs", "--gpus", "rtx5080", "--host-memory", "64Gi"]
+    assert re.search(r"8-bit keys .*\+3\.\d GiB for reading prompts", CliRunner().invoke(app, arguments).output)
+
+
 def test_drafts_are_left_out_where_their_misses_cost_more_than_they_gain():
     assert described("rtx3090")["speculative_tokens"] == 0
     assert described("rtx3090")["rate"] > described("rtx3090", speculative_tokens=4)["rate"]

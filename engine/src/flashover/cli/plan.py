@@ -33,6 +33,7 @@ from flashover.spec.naming import as_flag
 from flashover.spec.settings import Settings
 from flashover.spec.units import gib
 
+_WORTH_NAMING = 0.5  # GiB of workspace. So much more means larger steps, or buffers through which experts stream
 _FOR_PREFIXES = 3  # GiB that are offered where few snapshots fit
 _BAR = 64  # characters
 _LOOKS = {
@@ -113,8 +114,13 @@ def _snapshots(found: PlanDescription) -> int:
     return found["snapshots"]["device"] + found["snapshots"]["host"]
 
 
+def _workspace(found: PlanDescription) -> int:
+    return max(stage["memory"]["workspace"] for stage in found["stages"])
+
+
 def _gain(flag: str, before: PlanDescription, after: PlanDescription) -> str:
     """Keys take no room until a context is long, so they gain only then."""
+    workspace = (_workspace(after) - _workspace(before)) / 2**30
     changes = {
         "{:+.0%} in the estimate of decoding": after["estimate"]["decode"] / before["estimate"]["decode"] - 1,
         "{:+,} tokens of context": after["max_model_len"] - before["max_model_len"],
@@ -122,6 +128,7 @@ def _gain(flag: str, before: PlanDescription, after: PlanDescription) -> str:
             after["experts"]["least_device"] - before["experts"]["least_device"]
         )
         / 2**30,
+        "{:+.1f} GiB for reading prompts": workspace if abs(workspace) >= _WORTH_NAMING else 0,
         "{:+} snapshots": _snapshots(after) - _snapshots(before) if _snapshots(before) < snapshots.FEW else 0,
     }
     gains = ", ".join(text.format(change) for text, change in changes.items() if abs(change) >= 0.05)

@@ -151,7 +151,9 @@ def _with_lookups(census: Census, rank_devices: Sequence[RankDevice], settings: 
         with suppress(SettingsError):
             found = _fit(census, rank_devices, own, [stage.ranks for stage in plain.stages], cached)
             if _hardly_worse(found, plain):
-                return found
+                held = (found.capacity.pages - 1) * found.capacity.page_size  # more, if sequences gave way
+                length = settings.max_model_len or min(held, census.config.positions)
+                return replace(found, capacity=replace(found.capacity, max_model_len=length))
     return plain
 
 
@@ -177,7 +179,7 @@ def _place_experts(census: Census, rank_devices: Sequence[RankDevice], settings:
     """All stay on the cards if that costs nothing else. Otherwise the cards keep a cache of them."""
     drafts = drafts_to_try(census, settings)
     if settings.expert_device_memory is not None:
-        return _with_cache(census, rank_devices, settings, drafts)
+        return _with_whole_context(census, rank_devices, settings, _with_cache(census, rank_devices, settings, drafts))
     if not rank_devices[0].gpu:
         return _first_grouping(census, rank_devices, settings, drafts, cached=False)
     try:
@@ -200,6 +202,18 @@ def _place_experts(census: Census, rank_devices: Sequence[RankDevice], settings:
         cached = _with_cache(census, rank_devices, settings, drafts)
         return cached if cached.capacity.max_model_len >= plain.capacity.max_model_len else plain
     return plain
+
+
+def _with_whole_context(census: Census, rank_devices: Sequence[RankDevice], settings: Settings, found: Plan) -> Plan:
+    """Beside a cache of a given size, the sequences' slots may have taken the context's room."""
+    drafts, positions = found.capacity.drafts, census.config.positions
+    if settings.max_model_len is None and found.capacity.max_model_len < positions:
+        whole = replace(settings, max_model_len=positions, speculative_tokens=drafts)
+        with suppress(SettingsError):
+            longer = _fit(census, rank_devices, whole, [stage.ranks for stage in found.stages], cached=True)
+            if _lacks_nothing(longer.capacity, census, settings, drafts):
+                return longer
+    return found
 
 
 def _without_head_copy(census: Census, settings: Settings) -> Settings:

@@ -172,7 +172,7 @@ def describe(census: Census, rank_devices: Sequence[RankDevice], settings: Setti
         "ple": table,
         "experts": _expert_bytes(plan, footprints),
         "host_memory": table["pinned"] + besides + len(rank_devices) * _IMPORTS,
-        "context_tokens": (capacity.pages - 1) * capacity.page_size,
+        "context_tokens": capacity.context_tokens,
         "max_model_len": capacity.max_model_len,
         "max_num_seqs": capacity.slots - 1,
         "max_num_batched_tokens": capacity.step_tokens,

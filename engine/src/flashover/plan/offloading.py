@@ -95,7 +95,7 @@ def borrowing_capacity(
     least = least_capacity(config, settings, largest_page(footprints))
     whole = settings.max_model_len or config.positions
     choices = list(_choices(footprints, budgets, settings, least, step, snapshots))
-    lengths = [(capacity.pages - 1) * capacity.page_size for capacity, _ in choices]
+    lengths = [capacity.context_tokens for capacity, _ in choices]
     for enough in whole, _LONG_CONTEXT, max(lengths) // 2:
         # Without the whole context, the buffers for streaming are not worth their room.
         fit = (each for each, length in zip(choices, lengths, strict=True) if length >= min(whole, enough))
@@ -103,7 +103,7 @@ def borrowing_capacity(
             break
     assert found is not None  # the last choice is the least capacity
     capacity, chosen = found
-    capacity = replace(capacity, max_model_len=min(whole, (capacity.pages - 1) * capacity.page_size))
+    capacity = replace(capacity, max_model_len=min(whole, capacity.context_tokens))
     return capacity, [_filled(own, budget, capacity) for own, budget in zip(chosen, budgets, strict=True)]
 
 

@@ -151,8 +151,8 @@ def _with_lookups(census: Census, rank_devices: Sequence[RankDevice], settings: 
         with suppress(SettingsError):
             found = _fit(census, rank_devices, own, [stage.ranks for stage in plain.stages], cached)
             if _hardly_worse(found, plain):
-                held = (found.capacity.pages - 1) * found.capacity.page_size  # more, if sequences gave way
-                length = settings.max_model_len or min(held, census.config.positions)
+                # The pages hold more than before, if sequences gave way.
+                length = settings.max_model_len or min(found.capacity.context_tokens, census.config.positions)
                 return replace(found, capacity=replace(found.capacity, max_model_len=length))
     return plain
 
@@ -194,10 +194,8 @@ def _place_experts(census: Census, rank_devices: Sequence[RankDevice], settings:
     )
     untried = [] if settings.max_model_len else [whole]
     for leaner in *untried, _without_head_copy(census, whole):
-        with suppress(SettingsError):
-            found = _fit(census, rank_devices, leaner, [stage.ranks for stage in plain.stages], cached=False)
-            if _lacks_nothing(found.capacity, census, settings, drafts[0]):
-                return found
+        if found := _refit(census, rank_devices, settings, leaner, plain, cached=False):
+            return found
     with suppress(SettingsError):
         cached = _with_cache(census, rank_devices, settings, drafts)
         return cached if cached.capacity.max_model_len >= plain.capacity.max_model_len else plain
@@ -206,14 +204,21 @@ def _place_experts(census: Census, rank_devices: Sequence[RankDevice], settings:
 
 def _with_whole_context(census: Census, rank_devices: Sequence[RankDevice], settings: Settings, found: Plan) -> Plan:
     """Beside a cache of a given size, the sequences' slots may have taken the context's room."""
-    drafts, positions = found.capacity.drafts, census.config.positions
-    if settings.max_model_len is None and found.capacity.max_model_len < positions:
-        whole = replace(settings, max_model_len=positions, speculative_tokens=drafts)
-        with suppress(SettingsError):
-            longer = _fit(census, rank_devices, whole, [stage.ranks for stage in found.stages], cached=True)
-            if _lacks_nothing(longer.capacity, census, settings, drafts):
-                return longer
-    return found
+    if settings.max_model_len or found.capacity.max_model_len == census.config.positions:
+        return found
+    whole = replace(settings, max_model_len=census.config.positions, speculative_tokens=found.capacity.drafts)
+    return _refit(census, rank_devices, settings, whole, found, cached=True) or found
+
+
+def _refit(
+    census: Census, rank_devices: Sequence[RankDevice], settings: Settings, leaner: Settings, first: Plan, cached: bool
+) -> Plan | None:
+    """Plan the first plan's stages again with `leaner` settings. Return that only if it lacks nothing."""
+    with suppress(SettingsError):
+        found = _fit(census, rank_devices, leaner, [stage.ranks for stage in first.stages], cached)
+        if _lacks_nothing(found.capacity, census, settings, leaner.speculative_tokens or 0):
+            return found
+    return None
 
 
 def _without_head_copy(census: Census, settings: Settings) -> Settings:

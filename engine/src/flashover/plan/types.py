@@ -46,6 +46,11 @@ class Capacity:
         """The most drafts in any round."""
         return most_drafts(self.drafts, self.only_lookups)
 
+    @property
+    def context_tokens(self) -> int:
+        """What the pages hold for all the sequences together."""
+        return (self.pages - 1) * self.page_size
+
 
 @dataclass(frozen=True)
 class ExpertSplit:

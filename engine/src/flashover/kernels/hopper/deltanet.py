@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashover.kernels.batch import Batch
+from flashover.kernels.batch import CHUNK, Batch
 from flashover.kernels.cuda.program import Launch
 from flashover.kernels.gpu import deltanet, drafts
 from flashover.kernels.gpu.card import Card
@@ -40,7 +40,7 @@ def through_chunks(
         return deltanet.through_chunks(card, projected, mixed, weights, state, batch, out)
     config, squares = weights.config, deltanet.within_chunks(card, projected, mixed, weights, batch)
     program = SOURCES.program(
-        "many_deltanet", 2 * 128, SHARED=ALL_SHARED, HEADS=config.value_heads, KEY_HEADS=config.key_heads
+        "many_deltanet", 2 * 128, SHARED=ALL_SHARED, CHUNK=CHUNK, HEADS=config.value_heads, KEY_HEADS=config.key_heads
     )
     grid = config.value_width // 64, config.value_heads, len(batch.rows)
     launch(program, grid, mixed, *squares, state.memory, out, batch.rows, batch.slots, batch.positions)

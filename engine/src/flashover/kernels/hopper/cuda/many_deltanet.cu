@@ -5,7 +5,9 @@
 #include <ring.cuh>
 #include <warpgroup.cuh>
 
-constexpr int WIDTH = 128, CHUNK = 64, STAGES = 4;
+static_assert(CHUNK == 64);  // a chunk's tokens are the columns of one product
+
+constexpr int WIDTH = 128, STAGES = 4;
 constexpr int KEYS = KEY_HEADS * WIDTH, VALUES = HEADS * WIDTH, CHANNELS = 2 * KEYS + VALUES;
 
 using Square = Panel<CHUNK>;

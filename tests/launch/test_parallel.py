@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import signal
 import time
 from pathlib import Path
@@ -12,14 +11,15 @@ import pytest
 from flashover import Engine, EngineError, SamplingParams, SettingsError
 from tests.launch.impatience import IN_TIME, TOO_LONG
 from tests.launch.running import all_gone, children_of, eventually
+from tests.local import prompt
 from tests.oracle import random_model
 
 pytestmark = pytest.mark.slow
 
 # The pages hold three or five times 64 tokens, and each answer grows to three of them.
 TIGHT = {"max_model_len": 192, "max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 110_000}
-PROMPTS = [random.Random(length).choices(range(200), k=length) for length in (60, 50, 3, 45, 100)]
-GREEDY = [SamplingParams(max_tokens=135 - len(prompt), temperature=0, ignore_eos=True) for prompt in PROMPTS]
+PROMPTS = [prompt(length, length) for length in (60, 50, 3, 45, 100)]
+GREEDY = [SamplingParams(max_tokens=135 - len(each), temperature=0, ignore_eos=True) for each in PROMPTS]
 ENDLESS = SamplingParams(max_tokens=4000, ignore_eos=True)
 
 

@@ -21,7 +21,7 @@ from flashover.wire.steps import Sampling
 from tests import gguf_files
 from tests.driver import DEFAULTS, Driver
 from tests.kernels.cases import v100_set
-from tests.local import Local
+from tests.local import Local, prompt
 from tests.mtp import save_with_mtp
 from tests.oracle import SMALL, random_model
 from tests.paces import fix_pace
@@ -88,7 +88,7 @@ def converse(engine, haul_tokens):
     rng = random.Random(0)
     prompts = [rng.choices(range(200), k=length) for length in (330, 70, 30)]
     fix_pace(engine.scheduler, 64, haul_tokens, short=40)
-    answers = engine.updates(*(engine.request(prompt, 9, SCORED) for prompt in prompts))
+    answers = engine.updates(*(engine.request(each, 9, SCORED) for each in prompts))
     answers += engine.updates(engine.request([*prompts[0], 1, 2, 3], 6, SCORED))
     assert answers[-1][0].cached == 329
     prefixes = engine.scheduler._prefixes
@@ -130,13 +130,13 @@ def test_the_same_steps_give_the_same_bits(folder, reference, haul_tokens, name)
 def test_experts_get_an_idle_prefix_s_pages_and_the_prefix_comes_back_whole(folder, device, monkeypatch):
     arguments = planned(folder, ExpertSplit(berths=4, pinned=8, borrows=True), device=device)
     arguments["plan"] = replace(arguments["plan"], capacity=replace(arguments["plan"].capacity, host_snapshots=20))
-    prompt, found = random.Random(0).choices(range(200), k=330), []
+    given, found = prompt(330), []
     for idle in 0.0, math.inf:
         monkeypatch.setattr("flashover.scheduler.prefixes._IDLE", idle)
         engine = Local(folder, **arguments)
-        engine.generate([prompt], 1), engine.generate([[1, 2, 3]], 3)
+        engine.generate([given], 1), engine.generate([[1, 2, 3]], 3)
         berths = engine.runner.stage.expert_cache.size
-        (updates,) = engine.updates(engine.request([*prompt, 1, 2, 3], 4, SCORED))
+        (updates,) = engine.updates(engine.request([*given, 1, 2, 3], 4, SCORED))
         found.append((berths, engine.scheduler.load.fetched_tokens, updates))
     (more, fetched, moved), (fewer, none, stayed) = found
     assert more > fewer and (fetched, none) == (320, 0) and moved == stayed and moved[0].cached == 329
